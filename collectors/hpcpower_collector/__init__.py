@@ -1,0 +1,1 @@
+"""Measures the power of a compute node and of the jobs on it."""

@@ -1,0 +1,1 @@
+"""Job power prediction and power budgets for Slurm clusters."""

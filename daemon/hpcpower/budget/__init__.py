@@ -1,0 +1,1 @@
+"""Reservations, the guard band, caps and placement."""

@@ -1,0 +1,1 @@
+"""hpcpowerctl: a file per command, which parses, calls and prints."""

@@ -1,0 +1,1 @@
+"""Jobs, predictions, hardware and units, free of I/O."""

@@ -1,0 +1,1 @@
+"""Training, calibration and metrics that the models share."""

@@ -1,0 +1,1 @@
+"""Submit-time features and models."""

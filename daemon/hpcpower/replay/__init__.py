@@ -1,0 +1,1 @@
+"""History through the engine, on a virtual clock."""

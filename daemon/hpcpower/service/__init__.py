@@ -1,0 +1,1 @@
+"""hpcpowerd: its processes, gRPC servicers and authentication."""

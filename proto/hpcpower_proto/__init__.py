@@ -1,0 +1,1 @@
+"""The gRPC API that the daemon, the collectors and the plugins share."""
