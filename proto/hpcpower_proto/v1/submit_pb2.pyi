@@ -109,6 +109,7 @@ class Annotation(_message.Message):
     AVG_NODE_W_FIELD_NUMBER: _builtins.int
     MAX_NODE_W_FIELD_NUMBER: _builtins.int
     UPPER_NODE_W_FIELD_NUMBER: _builtins.int
+    PREFER_FIELD_NUMBER: _builtins.int
     note: _builtins.str
     """For the job's comment: hpcpower[min=210W avg=305W max=340W upper=362W id=0123456789abcdef]. The id joins the
     prediction to the job, which has no number yet. The word `guess` before it marks an answer without history.
@@ -119,6 +120,8 @@ class Annotation(_message.Message):
     avg_node_w: _builtins.float
     max_node_w: _builtins.float
     upper_node_w: _builtins.float
+    prefer: _builtins.str
+    """a node feature that suits a job this hot, or empty"""
     def __init__(
         self,
         *,
@@ -128,10 +131,11 @@ class Annotation(_message.Message):
         avg_node_w: _builtins.float = ...,
         max_node_w: _builtins.float = ...,
         upper_node_w: _builtins.float = ...,
+        prefer: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avg_node_w", b"avg_node_w", "max_node_w", b"max_node_w", "min_node_w", b"min_node_w", "note", b"note", "reserve_w", b"reserve_w", "upper_node_w", b"upper_node_w"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avg_node_w", b"avg_node_w", "max_node_w", b"max_node_w", "min_node_w", b"min_node_w", "note", b"note", "prefer", b"prefer", "reserve_w", b"reserve_w", "upper_node_w", b"upper_node_w"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
