@@ -1,49 +1,69 @@
-"""The jobs that are queued or running, and what is expected of each."""
+"""The jobs that are queued or running, what is expected of each, and what each reserves."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from hpcpower.budget.controller import Controller, Decision
+from hpcpower.budget.outlook import Outlook, look_ahead
+from hpcpower.budget.reservation import Tracked
+from hpcpower.budget.settings import ControlSettings
 from hpcpower.domain.hardware import Machine
 from hpcpower.domain.job import Job, JobState, RunKey
-from hpcpower.domain.prediction import Prediction
 from hpcpower.domain.reading import Reading
 from hpcpower.engine.learner import Learner
 
+__all__ = ["Decision", "Engine", "Forecast", "Outlook", "Tracked"]
 
-@dataclass(slots=True)
-class Tracked:
-    job: Job
-    prediction: Prediction
+# From a running job and its newest reading, an upper bound on its watts per node over the next minutes.
+Forecast = Callable[[Tracked, Reading], float]
+
+DEFAULT_CONTROL = ControlSettings()
 
 
 class Engine:
     """Every method takes the time from its caller, so a replay and the daemon run the same code."""
 
-    def __init__(self, learner: Learner, machine: Machine) -> None:
+    def __init__(self, learner: Learner, machine: Machine, control: ControlSettings = DEFAULT_CONTROL) -> None:
         self.learner = learner
         self.machine = machine
+        self.control = control
         self.active: dict[RunKey, Tracked] = {}
+        # Where set, reservations follow the forecast whenever it is above the reading.
+        self.forecast: Forecast | None = None
+        self._controller = Controller(control)
 
     def observe(self, job: Job, now_s: float) -> Tracked | None:
         """Takes a job's latest state; returns its entry unless it has ended. Report an end only once."""
         tracked = self.active.get(job.key)
         if job.state is JobState.ENDED:
-            self.active.pop(job.key, None)
+            self.forget(job.key)
             self.learner.ended(job, now_s)
             return None
         hardware = self.machine.hardware(job.request.partition)
         if tracked is None:
             waiting = job._replace(state=JobState.PENDING)
-            tracked = self.active[job.key] = Tracked(waiting, self.learner.submitted(waiting, now_s, hardware))
-        before, tracked.job = tracked.job, job
+            prediction = self.learner.submitted(waiting, now_s, hardware)
+            tracked = self.active[job.key] = Tracked(waiting, prediction, hardware)
+        elif tracked.job == job and tracked.hardware == hardware:
+            return tracked
+        before, tracked.job, tracked.hardware = tracked.job, job, hardware
         if before.state is JobState.PENDING and job.state is not JobState.PENDING:
             tracked.prediction = self.learner.started(job, now_s, hardware)
         elif before.request != job.request:
             tracked.prediction = self.learner.predictor.predict(job.request, now_s, hardware)
+        self._controller.update(tracked, now_s)
         return tracked
+
+    def forget(self, key: RunKey) -> None:
+        """Drops a job and frees its watts, learning nothing from it."""
+        if tracked := self.active.pop(key, None):
+            self._controller.remove(tracked)
 
     def measure(self, key: RunKey, reading: Reading) -> None:
         if tracked := self.active.get(key):
             self.learner.measured(tracked.job, reading)
+            level_node_w = self.forecast(tracked, reading) if self.forecast else reading.node_w
+            self._controller.measure(tracked, reading, level_node_w)
 
     def reconsider(self, key: RunKey, now_s: float) -> bool:
         """Predicts a waiting job again; says whether the answer changed enough to replace the old one."""
@@ -51,5 +71,21 @@ class Engine:
         hardware = self.machine.hardware(tracked.job.request.partition)
         fresh = self.learner.reconsidered(tracked.job, tracked.prediction, now_s, hardware)
         if fresh is not None:
-            tracked.prediction = fresh
+            tracked.prediction, tracked.hardware = fresh, hardware
+            self._controller.update(tracked, now_s)
         return fresh is not None
+
+    def tick(self, now_s: float, jobs_budget_w: float | None) -> Decision:
+        """Call every few seconds, with the watts that jobs may draw above idle; None only learns."""
+        return self._controller.tick(now_s, jobs_budget_w)
+
+    def outlook(self, now_s: float, jobs_budget_w: float) -> Outlook:
+        self._controller.expire(now_s)
+        return look_ahead(self._controller.running.values(), now_s, jobs_budget_w, self.control)
+
+    def guard_state(self) -> dict[str, Any]:
+        """What the guard band has learnt: a few kilobytes at most, fit for JSON."""
+        return self._controller.state()
+
+    def restore_guard(self, state: Mapping[str, Any]) -> None:
+        self._controller.restore(state)

@@ -1,0 +1,162 @@
+"""Keeps every job's reservation and their totals current, and decides what to withhold.
+
+Totals change with each event, so a tick visits only the jobs that have fallen silent or are capped.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hpcpower.budget.guard import Guard
+from hpcpower.budget.reservation import Tracked, bound_w, followed_w
+from hpcpower.budget.settings import ControlSettings
+from hpcpower.budget.shedding import Shed, Shedder
+from hpcpower.domain.job import MAX_PLAUSIBLE_NODE_W, JobState, RunKey
+from hpcpower.domain.reading import Reading
+
+
+class Decision(NamedTuple):
+    """Watts above idle, over the running jobs."""
+
+    guard_w: float
+    measured_w: float  # of the jobs that are measured
+    reserved_w: float
+    reclaimed_w: float  # what reservations have given back of their bounds
+    shed: tuple[Shed, ...]
+
+
+class Controller:
+    def __init__(self, control: ControlSettings) -> None:
+        self.control = control
+        self.running: dict[RunKey, Tracked] = {}
+        self._waiting: dict[int, dict[RunKey, Tracked]] = {}  # by the binary exponent of their bounds
+        self._guard = Guard(control)
+        self._shedder = Shedder(control)
+        self._silences: list[tuple[float, int, Tracked]] = []  # a heap: when to check on each measured job
+        self._serial = itertools.count()
+        self._now_s = -math.inf
+        self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = self._raised_w = 0.0
+
+    def _count(self, tracked: Tracked, sign: int) -> None:
+        self._reserved_w += sign * tracked.reserve_w
+        if tracked.bound_w > tracked.reserve_w:
+            self._reclaimed_w += sign * (tracked.bound_w - tracked.reserve_w)
+        if tracked.measured_w is not None:
+            self._measured_w += sign * tracked.measured_w
+            if not tracked.throttled:
+                self._unused_w += sign * (tracked.reserve_w - tracked.measured_w)
+
+    def remove(self, tracked: Tracked) -> None:
+        key = tracked.job.key
+        if self.running.pop(key, None):
+            self._count(tracked, -1)
+            self._raised_w -= tracked.reserve_w
+        else:
+            self._waiting.get(math.frexp(tracked.bound_w)[1], {}).pop(key, None)
+
+    def update(self, tracked: Tracked, now_s: float) -> None:
+        """Takes in a new job, or a change of state, request or prediction."""
+        job = tracked.job
+        new_bound_w = bound_w(job.request, tracked.prediction, tracked.hardware)
+        if job.state is JobState.RUNNING and job.key in self.running:
+            self._count(tracked, -1)
+            if tracked.measured_w is None:
+                above_w = tracked.reserve_w if tracked.reserve_w > tracked.bound_w else 0.0
+                tracked.reserve_w = max(new_bound_w, above_w)
+            tracked.bound_w = new_bound_w
+            self._count(tracked, 1)
+            return
+        self.remove(tracked)
+        tracked.bound_w = new_bound_w
+        tracked.reserve_w = 0.0 if job.state is JobState.SUSPENDED else new_bound_w
+        tracked.measured_w, tracked.throttled, tracked.falls_from_s = None, False, math.inf
+        if job.state is JobState.RUNNING:
+            first_run = tracked.heard_s == -math.inf and job.start_s is not None
+            tracked.heard_s = min(job.start_s or 0, now_s) if first_run else now_s
+            self.running[job.key] = tracked
+            self._count(tracked, 1)
+        elif job.state is JobState.PENDING:
+            self._waiting.setdefault(math.frexp(new_bound_w)[1], {})[job.key] = tracked
+        else:
+            tracked.heard_s = now_s
+
+    def measure(self, tracked: Tracked, reading: Reading, level_node_w: float) -> None:
+        """`level_node_w` is what the reservation follows: the reading, or a forecast made from it."""
+        job, time_s, stale_s = tracked.job, reading.time_s, self.control.stale_s
+        if job.state is not JobState.RUNNING or not 0 <= reading.node_w <= MAX_PLAUSIBLE_NODE_W:
+            return
+        if not (time_s > tracked.heard_s and time_s >= self._now_s - stale_s):
+            return
+        power_w = level_w = tracked.hardware.above_idle_w(job.request, reading.node_w)
+        if level_node_w > reading.node_w:
+            level_w = tracked.hardware.above_idle_w(job.request, level_node_w)
+        if tracked.measured_w is None:
+            check_s = min(time_s, self._now_s) + stale_s
+            heapq.heappush(self._silences, (check_s, next(self._serial), tracked))
+        self._count(tracked, -1)
+        before_w = tracked.reserve_w
+        tracked.throttled = reading.lower_bound or self._shedder.holds_down(job.key, power_w)
+        if tracked.throttled:
+            tracked.reserve_w = max(before_w, level_w)
+        else:
+            tracked.falls_from_s = min(tracked.falls_from_s, time_s + self.control.settle_s)
+            tracked.reserve_w = followed_w(tracked, level_w, time_s, self.control)
+        tracked.measured_w, tracked.heard_s = power_w, time_s
+        self._raised_w += tracked.reserve_w - before_w
+        self._count(tracked, 1)
+
+    def expire(self, now_s: float) -> None:
+        stale_s = self.control.stale_s
+        while self._silences and self._silences[0][0] < now_s:
+            _, serial, tracked = heapq.heappop(self._silences)
+            if tracked.measured_w is None or self.running.get(tracked.job.key) is not tracked:
+                continue
+            # A reading from the far future is a wrong clock, and must not keep a job measured.
+            if tracked.heard_s + stale_s >= now_s >= tracked.heard_s - stale_s:
+                heapq.heappush(self._silences, (tracked.heard_s + stale_s, serial, tracked))
+                continue
+            self._count(tracked, -1)
+            tracked.reserve_w = max(tracked.reserve_w, tracked.bound_w)
+            tracked.measured_w, tracked.throttled, tracked.falls_from_s = None, False, math.inf
+            tracked.heard_s = min(tracked.heard_s, now_s)
+            self._count(tracked, 1)
+
+    def tick(self, now_s: float, budget_w: float | None) -> Decision:
+        self.expire(now_s)
+        if self.running:
+            elapsed_s = min(max(now_s - self._now_s, 0.0), self.control.stale_s) if self._now_s > -math.inf else 0.0
+            self._guard.record(self._raised_w, self._unused_w, elapsed_s)
+        else:
+            self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = 0.0
+            self._guard.clear_debt()
+        self._now_s, self._raised_w = now_s, 0.0
+        guard_w = self._guard.band_w
+        if budget_w is not None:
+            budget_w = max(budget_w, 0.0)
+            guard_w = self._giving_way_w(min(guard_w, budget_w), budget_w, now_s)
+        return Decision(
+            guard_w,
+            max(self._measured_w, 0.0),
+            max(self._reserved_w, 0.0),
+            max(self._reclaimed_w, 0.0),
+            self._shedder.decide(self.running, self._measured_w, budget_w, now_s),
+        )
+
+    def _giving_way_w(self, guard_w: float, budget_w: float, now_s: float) -> float:
+        """A scheduler neither starts nor plans for a job above the budget less the guard band."""
+        submitted_by_s = now_s - self.control.large_job_wait_s if self.running else math.inf
+        lowest, highest = math.frexp(max(budget_w - guard_w, 1.0))[1], math.frexp(budget_w)[1]
+        for exponent in range(lowest, highest + 1):
+            for key, tracked in self._waiting.get(exponent, {}).items():
+                if 0 <= budget_w - tracked.bound_w < guard_w and key.submit_s <= submitted_by_s:
+                    # Whole watts, as the scheduler counts them.
+                    guard_w = max(math.floor(budget_w) - math.ceil(tracked.bound_w), 0.0)
+        return guard_w
+
+    def state(self) -> dict[str, Any]:
+        return self._guard.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._guard.restore(state)
