@@ -1,0 +1,59 @@
+"""What a scheduler shows of its queue, and the changes that hpcpower asks of it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hpcpower.domain.job import Job
+
+
+class QueuedJob(NamedTuple):
+    """A job, or the tasks of an array that have yet to start, whose id ends in `_[]`."""
+
+    job: Job
+    node_job_id: str = ""  # the id by which its nodes know it
+    address: str = ""  # names this record and no other in an update
+    comment: str = ""  # the field that holds our note
+    licences: Mapping[str, int] = {}  # ours and others'
+    can_carry: bool = True  # an `a|b` request admits no further licence
+    leader_id: str = ""  # of a heterogeneous job, in its other components
+    tasks: int = 1
+    allocated_cpus: int = 0
+    constrained: bool = False  # its owner chose node features
+    priority: float = 0
+    reason: str = ""
+    waits_for_watts: bool = False
+    eligible: bool = True  # not held, and waiting on no other job or date
+
+    @property
+    def is_array_rest(self) -> bool:
+        return self.job.key.job_id.endswith("_[]")
+
+
+class Holder(NamedTuple):
+    """What withholds watts from the other jobs."""
+
+    job_id: str
+    running: bool
+    licences: Mapping[str, int]
+
+
+class Queue(NamedTuple):
+    """Jobs that ended a moment ago are still listed."""
+
+    jobs: list[QueuedJob]
+    holders: list[Holder]
+
+
+class JobChange(NamedTuple):
+    queued: QueuedJob
+    licences: Mapping[str, int] | None = None  # the whole new set
+    comment: str | None = None
+    prefer: str | None = None
+
+
+class Accounted(NamedTuple):
+    """A finished run in the scheduler's accounting."""
+
+    job: Job
+    energy_j: float | None = None
+    comment: str = ""
