@@ -6,9 +6,10 @@ Totals change with each event, so a tick visits only the jobs that have fallen s
 import heapq
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from hpcpower.budget.admission import Admission
 from hpcpower.budget.guard import Guard
 from hpcpower.budget.reservation import Tracked, bound_w, followed_w
 from hpcpower.budget.settings import ControlSettings
@@ -31,12 +32,13 @@ class Controller:
     def __init__(self, control: ControlSettings) -> None:
         self.control = control
         self.running: dict[RunKey, Tracked] = {}
-        self._waiting: dict[int, dict[RunKey, Tracked]] = {}  # by the binary exponent of their bounds
+        self._admission = Admission(control)
         self._guard = Guard(control)
         self._shedder = Shedder(control)
         self._silences: list[tuple[float, int, Tracked]] = []  # a heap: when to check on each measured job
         self._serial = itertools.count()
-        self._now_s = -math.inf
+        self._now_s = self._overdue_checked_s = -math.inf
+        self._overdue_w = 0.0
         self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = self._raised_w = 0.0
 
     def _count(self, tracked: Tracked, sign: int) -> None:
@@ -53,8 +55,7 @@ class Controller:
         if self.running.pop(key, None):
             self._count(tracked, -1)
             self._raised_w -= tracked.reserve_w
-        else:
-            self._waiting.get(math.frexp(tracked.bound_w)[1], {}).pop(key, None)
+        self._admission.left(key)
 
     def update(self, tracked: Tracked, now_s: float) -> None:
         """Takes in a new job, or a change of state, request or prediction."""
@@ -68,17 +69,19 @@ class Controller:
             tracked.bound_w = new_bound_w
             self._count(tracked, 1)
             return
-        self.remove(tracked)
+        if job.state is not JobState.PENDING or job.key in self.running:
+            self.remove(tracked)
         tracked.bound_w = new_bound_w
-        tracked.reserve_w = 0.0 if job.state is JobState.SUSPENDED else new_bound_w
+        tracked.reserve_w = new_bound_w if job.state in (JobState.PENDING, JobState.RUNNING) else 0.0
         tracked.measured_w, tracked.throttled, tracked.falls_from_s = None, False, math.inf
         if job.state is JobState.RUNNING:
             first_run = tracked.heard_s == -math.inf and job.start_s is not None
             tracked.heard_s = min(job.start_s or 0, now_s) if first_run else now_s
             self.running[job.key] = tracked
             self._count(tracked, 1)
+            self._admission.started(tracked, tracked.heard_s)
         elif job.state is JobState.PENDING:
-            self._waiting.setdefault(math.frexp(new_bound_w)[1], {})[job.key] = tracked
+            self._admission.queued(tracked)
         else:
             tracked.heard_s = now_s
 
@@ -95,6 +98,8 @@ class Controller:
         if tracked.measured_w is None:
             check_s = min(time_s, self._now_s) + stale_s
             heapq.heappush(self._silences, (check_s, next(self._serial), tracked))
+            self._admission.measuring = True
+            self._admission.proven(job.key)
         self._count(tracked, -1)
         before_w = tracked.reserve_w
         tracked.throttled = reading.lower_bound or self._shedder.holds_down(job.key, power_w)
@@ -123,7 +128,7 @@ class Controller:
             tracked.heard_s = min(tracked.heard_s, now_s)
             self._count(tracked, 1)
 
-    def tick(self, now_s: float, budget_w: float | None) -> Decision:
+    def tick(self, now_s: float, budget_w: float | None, head: Sequence[RunKey] | None) -> Decision:
         self.expire(now_s)
         if self.running:
             elapsed_s = min(max(now_s - self._now_s, 0.0), self.control.stale_s) if self._now_s > -math.inf else 0.0
@@ -132,28 +137,37 @@ class Controller:
             self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = 0.0
             self._guard.clear_debt()
         self._now_s, self._raised_w = now_s, 0.0
-        guard_w = self._guard.band_w
         if budget_w is not None:
             budget_w = max(budget_w, 0.0)
-            guard_w = self._giving_way_w(min(guard_w, budget_w), budget_w, now_s)
         return Decision(
-            guard_w,
+            self._guard_w(now_s, budget_w, head),
             max(self._measured_w, 0.0),
             max(self._reserved_w, 0.0),
             max(self._reclaimed_w, 0.0),
             self._shedder.decide(self.running, self._measured_w, budget_w, now_s),
         )
 
-    def _giving_way_w(self, guard_w: float, budget_w: float, now_s: float) -> float:
-        """A scheduler neither starts nor plans for a job above the budget less the guard band."""
-        submitted_by_s = now_s - self.control.large_job_wait_s if self.running else math.inf
-        lowest, highest = math.frexp(max(budget_w - guard_w, 1.0))[1], math.frexp(budget_w)[1]
-        for exponent in range(lowest, highest + 1):
-            for key, tracked in self._waiting.get(exponent, {}).items():
-                if 0 <= budget_w - tracked.bound_w < guard_w and key.submit_s <= submitted_by_s:
-                    # Whole watts, as the scheduler counts them.
-                    guard_w = max(math.floor(budget_w) - math.ceil(tracked.bound_w), 0.0)
-        return guard_w
+    def _guard_w(self, now_s: float, budget_w: float | None, head: Sequence[RunKey] | None) -> float:
+        band_w, unproven_w = self._guard.band_w, self._admission.unproven_w(now_s)
+        if budget_w is None:
+            return band_w + unproven_w
+        # A scheduler neither starts nor plans for a job above the budget less the guard band, so the band gives way.
+        largest_w = self._largest_overdue_w(now_s, budget_w, head) if band_w or unproven_w else 0.0
+        most_w = max(math.floor(budget_w) - math.ceil(largest_w), 0.0)
+        band_w = min(band_w, most_w)
+        free_w = budget_w - self._reserved_w - band_w - unproven_w
+        next_w = self._admission.next_stake_w(self._admission.head(head), free_w, budget_w - band_w)
+        return min(band_w + unproven_w + next_w, most_w)
+
+    def _largest_overdue_w(self, now_s: float, budget_w: float, head: Sequence[RunKey] | None) -> float:
+        """The largest bound that fits the budget, among the head's jobs that have waited long enough."""
+        if self.running and 0 <= now_s - self._overdue_checked_s < self.control.large_job_wait_s / 10:
+            return self._overdue_w if self._overdue_w <= budget_w else 0.0
+        by_s = now_s - self.control.large_job_wait_s if self.running else math.inf
+        bounds_w = (tracked.bound_w for tracked in self._admission.head(head) if tracked.job.key.submit_s <= by_s)
+        self._overdue_w = max((each_w for each_w in bounds_w if each_w <= budget_w), default=0.0)
+        self._overdue_checked_s = now_s if self.running else -math.inf
+        return self._overdue_w
 
     def state(self) -> dict[str, Any]:
         return self._guard.state()

@@ -21,7 +21,7 @@ class Guard:
 
     def __init__(self, control: ControlSettings) -> None:
         self._control = control
-        self._debt_w = 0.0
+        self._debt_w = self._overshoot_w = 0.0
         self._seconds: dict[int, float] = {}  # time spent at each size of overshoot, in bins of equal ratio
         self._total_s = 0.0
         self._unforgotten_s = 0.0
@@ -30,19 +30,19 @@ class Guard:
     def record(self, raised_w: float, unused_w: float, elapsed_s: float) -> None:
         """`raised_w` is the net change of reservations from readings and ends since the last call."""
         self._debt_w = max(self._debt_w + raised_w, 0.0)
-        overshoot_w = self._debt_w - unused_w
+        lasted_w, self._overshoot_w = self._overshoot_w, self._debt_w - unused_w
         self._total_s += elapsed_s
         self._unforgotten_s += elapsed_s
-        if overshoot_w >= 1:
-            size = math.ceil(math.log(overshoot_w, BIN_RATIO))
+        if lasted_w >= 1:
+            size = math.ceil(math.log(lasted_w, BIN_RATIO))
             self._seconds[size] = self._seconds.get(size, 0.0) + elapsed_s
         if self._unforgotten_s > self._control.guard_half_life_s / 100:
             self._forget()
-        elif overshoot_w * MARGIN > self.band_w:
+        elif lasted_w * MARGIN > self.band_w:
             self._resize()
 
     def clear_debt(self) -> None:
-        self._debt_w = 0.0
+        self._debt_w = self._overshoot_w = 0.0
 
     def _forget(self) -> None:
         kept = math.exp2(-self._unforgotten_s / self._control.guard_half_life_s)

@@ -1,6 +1,6 @@
 """The jobs that are queued or running, what is expected of each, and what each reserves."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hpcpower.budget.controller import Controller, Decision
@@ -36,7 +36,8 @@ class Engine:
         """Takes a job's latest state; returns its entry unless it has ended. Report an end only once."""
         tracked = self.active.get(job.key)
         if job.state is JobState.ENDED:
-            self.forget(job.key)
+            if tracked:
+                self._controller.remove(self.active.pop(job.key))
             self.learner.ended(job, now_s)
             return None
         hardware = self.machine.hardware(job.request.partition)
@@ -54,10 +55,11 @@ class Engine:
         self._controller.update(tracked, now_s)
         return tracked
 
-    def forget(self, key: RunKey) -> None:
-        """Drops a job and frees its watts, learning nothing from it."""
-        if tracked := self.active.pop(key, None):
-            self._controller.remove(tracked)
+    def release(self, key: RunKey, now_s: float) -> None:
+        """Frees the watts of a job that has left the machine. It stays in `active` until its end is reported."""
+        if tracked := self.active.get(key):
+            tracked.job = tracked.job._replace(state=JobState.ENDED)
+            self._controller.update(tracked, now_s)
 
     def measure(self, key: RunKey, reading: Reading) -> None:
         if tracked := self.active.get(key):
@@ -75,9 +77,12 @@ class Engine:
             self._controller.update(tracked, now_s)
         return fresh is not None
 
-    def tick(self, now_s: float, jobs_budget_w: float | None) -> Decision:
-        """Call every few seconds, with the watts that jobs may draw above idle; None only learns."""
-        return self._controller.tick(now_s, jobs_budget_w)
+    def tick(self, now_s: float, jobs_budget_w: float | None, head: Sequence[RunKey] | None = None) -> Decision:
+        """Call every few seconds, with the watts that jobs may draw above idle; None only learns.
+
+        `head` is the jobs that may start, in the scheduler's order; without it, the order of arrival is taken.
+        """
+        return self._controller.tick(now_s, jobs_budget_w, head)
 
     def outlook(self, now_s: float, jobs_budget_w: float) -> Outlook:
         self._controller.expire(now_s)
