@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcpower.domain.job import MAX_PLAUSIBLE_NODE_W
-from hpcpower.formats.options import ReadOptions
+from hpcpower.formats.options import DEFAULTS, ReadOptions
 from hpcpower.formats.table import Column, read_table
 
 COLUMNS = {
@@ -26,7 +26,7 @@ class Curve(NamedTuple):
     node_w: NDArray[np.float64]
 
 
-def read_curves(path: Path, options: ReadOptions = ReadOptions()) -> dict[str, Curve]:
+def read_curves(path: Path, options: ReadOptions = DEFAULTS) -> dict[str, Curve]:
     """An empty, zero or absurd reading is a missing one. Of two samples at one time, the first counts."""
     samples: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
     for _, row in read_table(path, COLUMNS, options):

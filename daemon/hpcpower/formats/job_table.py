@@ -24,6 +24,7 @@ from hpcpower.formats.job_columns import (
 from hpcpower.formats.options import ReadOptions
 from hpcpower.formats.table import Table
 from hpcpower.formats.tally import (
+    BACKWARDS,
     IMPLAUSIBLE,
     NO_POWER,
     NOT_ENDED,
@@ -86,7 +87,7 @@ class JobTableReader:
                     " another with --map FIELD=COLUMN."
                 ) from error
             else:
-                yield line, job, why
+                yield job, why
 
     def _job(self, row: Sequence[Cell], seen: Counter[int]) -> tuple[Job, str]:
         job_id, cluster, state, node_list, submit, start, end, runtime, power, low, high = row[:11]
@@ -96,7 +97,9 @@ class JobTableReader:
         if "end_time" not in self._has and start_s is not None:
             runtime_s = self._numbers.duration_s(runtime)
             end_s = None if runtime_s is None else start_s + round(runtime_s)
-        submit_s, start_s, end_s = run_times(self._time_s(submit), start_s, end_s)
+        # Such a job was still submitted, and an evaluation owes it a prediction.
+        backwards = start_s is not None and end_s is not None and end_s < start_s
+        submit_s, start_s, end_s = run_times(self._time_s(submit), start_s, start_s if backwards else end_s)
         request = self._request(*row[11:])
         node_list = node_list.strip() if isinstance(node_list, str) else ""
         if "nodes" not in self._has:
@@ -107,7 +110,7 @@ class JobTableReader:
             job_id = _content_id((submit_s, start_s, end_s, *request[:10]), seen)
         label, why = self._label(power, low, high, request.nodes, end_s - start_s)
         key = RunKey(self._cluster or cells.text(cluster), job_id, submit_s)
-        return Job(key, request, JobState.ENDED, start_s, end_s, label, node_list), why
+        return Job(key, request, JobState.ENDED, start_s, end_s, label, node_list), BACKWARDS if backwards else why
 
     def _parse_request(self, *row: Cell) -> Request:
         user, account, partition, qos, name = map(cells.text, row[:5])
@@ -155,7 +158,7 @@ class JobTableReader:
             return None, "unreadable watts"
         if not avg_w:
             return None, NO_POWER
-        if not runtime_s and self._power in ENERGY_UNITS_J:
+        if not runtime_s:
             return None, ZERO_LENGTH
         if not self._layout.min_node_w <= avg_w <= MAX_PLAUSIBLE_NODE_W:
             return None, IMPLAUSIBLE

@@ -8,13 +8,18 @@ from hpcpower.domain.job import Job
 from hpcpower.formats.files import InputFile
 from hpcpower.formats.job_columns import known_names
 from hpcpower.formats.job_table import JobTableReader
-from hpcpower.formats.options import FORMATS, ReadOptions
+from hpcpower.formats.options import DEFAULTS, FORMATS, ReadOptions
+from hpcpower.formats.sacct import text_reader
+from hpcpower.formats.sacct_json import is_sacct_json, json_reader
+from hpcpower.formats.sacct_rows import is_sacct_text
 from hpcpower.formats.swf import SwfReader, is_swf
 from hpcpower.formats.table import open_table
-from hpcpower.formats.tally import BadRowError, Example, Reader, Tally
+from hpcpower.formats.tally import Example, Reader, Tally
 
 # Text formats other than tables: how to tell each from its first lines, and its reader.
 _TEXT_FORMATS: dict[str, tuple[Callable[[str, ReadOptions], bool], Callable[[InputFile, ReadOptions], Reader]]] = {
+    "sacct-json": (is_sacct_json, json_reader),
+    "sacct": (is_sacct_text, text_reader),
     "swf": (lambda head, options: not options.columns and is_swf(head), SwfReader),
 }
 
@@ -29,15 +34,13 @@ class JobSource:
 
     def __iter__(self) -> Iterator[Job]:
         tally = self._tally = Tally()
-        starts_s: dict[int, int | None] = {}  # by the key's hash, which takes a third of the key's memory
-        for line, job, why in self._reader.read(tally):
-            # Overlapping exports repeat a run, and some schedulers rerun a job under its first submit time.
-            while (key := hash(job.key)) in starts_s and starts_s[key] != job.start_s:
-                job = job._replace(key=job.key._replace(attempt=job.key.attempt + 1))
-            if key in starts_s:
-                tally.skip(line, BadRowError("repeats an earlier row"))
-                continue
-            starts_s[key] = job.start_s
+        runs: dict[int, int] = {}  # by the key's hash, which takes a third of the key's memory
+        for job, why in self._reader.read(tally):
+            # Some exports give all tasks of an array one id, and some schedulers rerun a job under its submit time.
+            key = hash(job.key)
+            attempt = runs[key] = runs.get(key, -1) + 1
+            if attempt:
+                job = job._replace(key=job.key._replace(attempt=attempt))
             if why:
                 tally.unlabelled[why] += 1
             yield job
@@ -63,7 +66,7 @@ class JobSource:
         return dict(self._tally.unlabelled)
 
 
-def read_jobs(path: Path, options: ReadOptions = ReadOptions()) -> JobSource:
+def read_jobs(path: Path, options: ReadOptions = DEFAULTS) -> JobSource:
     """Raises InputError here for a file that cannot be used, and while iterating for damage further in."""
     if options.format is not None and options.format not in FORMATS:
         raise InputError(f"Unknown format {options.format!r}. Give one of {', '.join(FORMATS)}.")

@@ -14,3 +14,6 @@ class ReadOptions(NamedTuple):
     day_first: bool | None = None  # for dates such as 01/02/2024
     cluster: str | None = None  # replaces the name in the file
     all_jobs: bool = False  # the sacct dump leaves out no job that ran on its nodes
+
+
+DEFAULTS = ReadOptions()

@@ -46,7 +46,7 @@ class SwfReader:
                 if len(fields) != FIELD_COUNT:
                     raise BadRowError("wrong number of columns", f"{len(fields)} for {FIELD_COUNT}")
                 if fields[10] not in _PARTS:
-                    yield line, self._job(fields), NO_POWER
+                    yield self._job(fields), NO_POWER
             except (ValueError, OverflowError) as error:
                 tally.skip(line, error if isinstance(error, ValueError) else ValueError(error))
 

@@ -3,6 +3,7 @@
 `read_table` serves small files in which every row must be right. Readers that skip bad rows use a `Table`.
 """
 
+import _csv
 import csv
 import re
 from abc import ABC, abstractmethod
@@ -16,7 +17,7 @@ from hpcpower.domain.job import clean_text
 from hpcpower.formats import cells
 from hpcpower.formats.cells import AmbiguousError, Cell, Numbers, Times
 from hpcpower.formats.files import InputFile
-from hpcpower.formats.options import ReadOptions
+from hpcpower.formats.options import DEFAULTS, ReadOptions
 from hpcpower.formats.tally import BadRowError
 
 SEPARATORS = (",", "\t", ";", "|")
@@ -36,7 +37,7 @@ class Header(NamedTuple):
     lines: int  # up to and including the header
 
 
-def split_lines(lines: Iterable[str], separator: str) -> "csv._reader":
+def split_lines(lines: Iterable[str], separator: str) -> _csv.Reader:
     if separator == " ":
         lines = (line.strip() + "\n" for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -187,7 +188,7 @@ def table_with(path: Path, columns: Mapping[str, Column], options: ReadOptions) 
 
 
 def read_table(
-    path: Path, columns: Mapping[str, Column], options: ReadOptions = ReadOptions()
+    path: Path, columns: Mapping[str, Column], options: ReadOptions = DEFAULTS
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row's line number and values; None for an empty optional cell. Raises InputError at a bad row."""
     table = table_with(path, columns, options)

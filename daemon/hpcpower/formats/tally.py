@@ -13,6 +13,7 @@ NOT_STARTED = "never started"
 NOT_ENDED = "has not ended"
 NO_POWER = "no power or energy recorded"
 IMPLAUSIBLE = "implausible watts"
+BACKWARDS = "ends before it starts"
 ZERO_LENGTH = "ran for no time"
 
 
@@ -44,8 +45,8 @@ class Tally:
             self.examples.append(Example(line, str(error)))
 
 
-# A line number, its job, and the reason if that has no label.
-Found = tuple[int, Job, str]
+# A job, and the reason if it has no label.
+Found = tuple[Job, str]
 
 
 class Reader(Protocol):
@@ -66,7 +67,7 @@ def run_times(submit_s: int | None, start_s: int | None, end_s: int | None) -> t
     if end_s > LAST_TIME_S:
         raise BadRowError("ends in the far future")
     if end_s < start_s:
-        raise BadRowError("ends before it starts")
+        raise BadRowError(BACKWARDS)
     return start_s if submit_s is None or submit_s > start_s else submit_s, start_s, end_s
 
 
