@@ -46,6 +46,7 @@ fuzz: $(BUILD)/fuzz_reply
 install: $(MODULE)
 	install -D -m 644 $(MODULE) $(DESTDIR)$(PREFIX)/lib/hpcpower/hpcpower_shim.so
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/hpcpower ../../lua/hpcpower.lua ../../lua/job_submit.lua
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/share/hpcpower/hpcpower ../../lua/hpcpower/*.lua
 
 lint: $(STUBS)
 	clang-format --dry-run --Werror *.c *.h

@@ -14,7 +14,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     memset(&reply, 0xff, sizeof reply);
     if (reply_decode(data, size, &reply)) {
         decoded++;
-        if (!memchr(reply.note, '\0', sizeof reply.note))
+        if (!memchr(reply.note, '\0', sizeof reply.note) || !memchr(reply.prefer, '\0', sizeof reply.prefer))
             abort();
     }
     return 0;
@@ -33,11 +33,12 @@ int main(void) {
         char note[LONGEST_NOTE + 1] = {0};
         memset(note, 'x', below(sizeof note));
         Hpcpower__V1__Annotation message = HPCPOWER__V1__ANNOTATION__INIT;
-        message.note = note;
+        message.note = note + below(sizeof note);
+        message.prefer = note;
         message.reserve_w = (uint32_t)random();
         message.min_node_w = message.avg_node_w = message.max_node_w = message.upper_node_w = turn;
 
-        uint8_t draft[2 * LONGEST_NOTE] = {0};
+        uint8_t draft[3 * LONGEST_NOTE] = {0};
         size_t size = hpcpower__v1__annotation__pack(&message, draft + GRPC_PREFIX_BYTES);
         if (below(4) == 0)
             size = below(size + 20);

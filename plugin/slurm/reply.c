@@ -18,10 +18,11 @@ bool reply_decode(const uint8_t *body, size_t size, struct reply *reply) {
     if (!message)
         return false;
 
-    size_t note_size = strlen(message->note) + 1;
-    bool fits = note_size <= sizeof reply->note;
+    size_t note_size = strlen(message->note) + 1, prefer_size = strlen(message->prefer) + 1;
+    bool fits = note_size <= sizeof reply->note && prefer_size <= sizeof reply->prefer;
     if (fits) {
         memcpy(reply->note, message->note, note_size);
+        memcpy(reply->prefer, message->prefer, prefer_size);
         reply->reserve_w = message->reserve_w;
         reply->min_node_w = message->min_node_w;
         reply->avg_node_w = message->avg_node_w;

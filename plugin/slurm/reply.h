@@ -8,6 +8,7 @@
 
 struct reply {
     char note[256];
+    char prefer[256];
     uint32_t reserve_w;
     double min_node_w, avg_node_w, max_node_w, upper_node_w;
 };

@@ -62,9 +62,11 @@ static void set_number(lua_State *L, const char *name, double value) {
 }
 
 static int push_reply(lua_State *L, const struct reply *reply) {
-    lua_createtable(L, 0, 6);
+    lua_createtable(L, 0, 7);
     lua_pushstring(L, reply->note);
     lua_setfield(L, -2, "note");
+    lua_pushstring(L, reply->prefer);
+    lua_setfield(L, -2, "prefer");
     set_number(L, "reserve_w", reply->reserve_w);
     set_number(L, "min_node_w", reply->min_node_w);
     set_number(L, "avg_node_w", reply->avg_node_w);

@@ -29,7 +29,8 @@ _FIELD = re.compile(rf"(?<!\S)(?:({_FREE_TEXT})=(.*)|([A-Za-z][\w:/]*)=(\S*))")
 class PrivateSlurm:
     """Partitions: `main` (the default) and `other` on n1-n4, and the hidden `holder` on a small node of its own.
 
-    `settings` go to the plugin's chain{}. To act as another user, run as root in a folder that the user can reach.
+    `licences` are further totals beside watts, `features` gives nodes theirs ({"n1": "cool,fast"}), and `settings` go
+    to the plugin's chain{}. To act as another user, run as root in a folder that the user can reach.
     """
 
     def __init__(
@@ -41,6 +42,8 @@ class PrivateSlurm:
         plugin: bool = True,
         cgroups: bool = False,
         energy: bool = False,
+        licences: Mapping[str, int] | None = None,
+        features: Mapping[str, str] | None = None,
         extra_conf: Sequence[str] = (),
         site_lua: str = "",
         settings: Mapping[str, object] | None = None,
@@ -50,9 +53,11 @@ class PrivateSlurm:
         self._loopback = find_loopback()
         controller, dbd, database, *nodes = free_ports(self._loopback.address, len(NODES) + 4)
         user = pwd.getpwuid(os.geteuid()).pw_name
-        self._site = Site(folder, "sandbox", user, self._loopback.address, controller, dbd, database, nodes)
+        licences = {**({} if watts is None else {"watts": watts}), **(licences or {})}
+        address = self._loopback.address
+        self._site = Site(folder, "sandbox", user, address, controller, dbd, database, nodes, licences, features or {})
         self._conf = slurm_files.slurm_conf(
-            self._site, watts=watts, accounting=accounting, plugin=plugin, cgroups=cgroups, energy=energy
+            self._site, accounting=accounting, plugin=plugin, cgroups=cgroups, energy=energy
         ) + "".join(f"{line}\n" for line in extra_conf)
         self._accounting, self._plugin, self._cgroups = accounting, plugin, cgroups
         self._site_lua, self._settings = site_lua, settings or {}

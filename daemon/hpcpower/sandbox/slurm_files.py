@@ -20,6 +20,8 @@ class Site(NamedTuple):
     dbd_port: int
     database_port: int
     node_ports: Sequence[int]
+    licences: Mapping[str, int]
+    features: Mapping[str, str]
 
     @property
     def munge_socket(self) -> Path:
@@ -30,7 +32,7 @@ def _common(site: Site) -> str:
     return f"SlurmUser={site.user}\nAuthType=auth/munge\nAuthInfo=socket={site.munge_socket}\n"
 
 
-def slurm_conf(site: Site, *, watts: int | None, accounting: bool, plugin: bool, cgroups: bool, energy: bool) -> str:
+def slurm_conf(site: Site, *, accounting: bool, plugin: bool, cgroups: bool, energy: bool) -> str:
     lines = [
         f"ClusterName={site.cluster}",
         f"SlurmctldHost=localhost({site.address})",
@@ -54,8 +56,8 @@ def slurm_conf(site: Site, *, watts: int | None, accounting: bool, plugin: bool,
         "GresTypes=gpu",
         "SchedulerParameters=bf_interval=1,sched_interval=1,batch_sched_delay=0,bf_licenses",
     ]
-    if watts is not None:
-        lines.append(f"Licenses=watts:{watts}")
+    if site.licences:
+        lines.append("Licenses=" + ",".join(f"{name}:{count}" for name, count in site.licences.items()))
     if plugin:
         lines.append("JobSubmitPlugins=lua")
     if accounting:
@@ -64,7 +66,7 @@ def slurm_conf(site: Site, *, watts: int | None, accounting: bool, plugin: bool,
             f"AccountingStorageHost={site.address}",
             f"AccountingStoragePort={site.dbd_port}",
             f"AccountingStoragePass={site.munge_socket}",
-            f"AccountingStorageTRES=gres/gpu{'' if watts is None else ',license/watts'}",
+            "AccountingStorageTRES=gres/gpu" + "".join(f",license/{name}" for name in site.licences),
             "AccountingStoreFlags=job_comment,job_script",
         ]
     if accounting or energy:
@@ -74,7 +76,8 @@ def slurm_conf(site: Site, *, watts: int | None, accounting: bool, plugin: bool,
     for node, port in zip((*NODES, HOLDER_NODE), site.node_ports, strict=True):
         size = "CPUs=2" if node == HOLDER_NODE else f"CPUs={NODE_CPUS} Gres=gpu:a100:{NODE_GPUS}"
         where = f"NodeHostname=localhost NodeAddr={site.address} Port={port}"
-        lines.append(f"NodeName={node} {where} RealMemory=8000 {size}")
+        features = f" Features={site.features[node]}" if node in site.features else ""
+        lines.append(f"NodeName={node} {where} RealMemory=8000 {size}{features}")
     lines += [
         f"PartitionName=main Nodes={','.join(NODES)} Default=YES MaxTime=1-0",
         f"PartitionName=other Nodes={','.join(NODES)} MaxTime=1-0",
