@@ -1,0 +1,94 @@
+"""Regression trees as flat arrays: quick for one row, safe to store, and free of the library that grew them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Tree(NamedTuple):
+    """Node 0 is the root. A leaf has `left` -1. A row goes right where its feature is at least the threshold."""
+
+    left: Array
+    right: Array
+    feature: Array
+    threshold: Array
+    value: Array
+    gain: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Each output is the sum of its own trees. A right child follows its left one, and a leaf leads to itself."""
+
+    left: Array
+    feature: Array
+    threshold: Array
+    value: Array
+    gain: Array
+    roots: Array
+    first_trees: Array  # where each output's trees begin in `roots`
+    depth: int
+
+    @classmethod
+    def of(cls, outputs: Sequence[Sequence[Tree]]) -> "Forest":
+        trees = [tree for output in outputs for tree in output]
+        roots = np.cumsum([0, *(len(tree.left) for tree in trees[:-1])])
+        left, feature, threshold, value, gain = map(np.concatenate, zip(*map(_laid_out, trees, roots), strict=True))
+        depth, level = 0, roots
+        while (level := level[left[level] != level]).size:
+            depth, level = depth + 1, np.concatenate([left[level], left[level] + 1])
+        first_trees = np.cumsum([0, *map(len, outputs[:-1])])
+        return cls(left, feature, threshold, value, gain, roots, first_trees, depth)
+
+    def predict(self, rows: Array) -> Array:
+        """The outputs for one float32 row, or for each row of a matrix."""
+        left, feature, threshold = self.left, self.feature, self.threshold
+        nodes = self.roots
+        if rows.ndim == 1:
+            for _ in range(self.depth):
+                nodes = left[nodes] + (rows[feature[nodes]] >= threshold[nodes])
+        else:
+            each = np.arange(len(rows))[:, None]
+            nodes = np.tile(nodes, (len(rows), 1))
+            for _ in range(self.depth):
+                nodes = left[nodes] + (rows[each, feature[nodes]] >= threshold[nodes])
+        return np.add.reduceat(self.value[nodes], self.first_trees, axis=-1)
+
+    def importance(self, row: Array) -> Array:
+        """For the first output, the training gain of the splits that this row passes, by feature."""
+        nodes = np.split(self.roots, self.first_trees[1:])[0]
+        gains = np.zeros(len(row))
+        for _ in range(self.depth):
+            np.add.at(gains, self.feature[nodes], self.gain[nodes])
+            nodes = self.left[nodes] + (row[self.feature[nodes]] >= self.threshold[nodes])
+        return gains
+
+    def arrays(self, prefix: str) -> dict[str, Array]:
+        return {prefix + field.name: np.asarray(getattr(self, field.name)) for field in fields(self)}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array], prefix: str) -> "Forest":
+        parts: dict[str, Any] = {field.name: arrays[prefix + field.name] for field in fields(cls)}
+        return cls(**parts | {"depth": int(parts["depth"])})
+
+
+def _laid_out(tree: Tree, root: int) -> tuple[Array, ...]:
+    inner = np.flatnonzero(tree.left >= 0)
+    order = np.concatenate([[0], np.column_stack([tree.left[inner], tree.right[inner]]).ravel()])
+    place = np.zeros(len(tree.left), np.intp)
+    place[order] = np.arange(len(order))
+    # Nodes that pruning left unreachable become copies of the root, which keeps the offsets simple.
+    order = np.pad(order, (0, len(tree.left) - len(order)))
+    leaf = tree.left[order] < 0
+    return (
+        root + np.where(leaf, np.arange(len(order)), place[tree.left[order]]),
+        np.where(leaf, 0, tree.feature[order]).astype(np.intp),
+        np.where(leaf, np.inf, tree.threshold[order]).astype(np.float32),
+        tree.value[order].astype(np.float64),
+        np.where(leaf, 0, tree.gain[order]).astype(np.float32),
+    )
