@@ -139,9 +139,9 @@ class Learner:
 
     def _trace(self, request: Request, now_s: float, hardware: Hardware, submit_s: float | None) -> Trace:
         model = self.predictor.model
-        if isinstance(model, PublishedModel) and request not in self.predictor.answers:
-            if self.embedder is not None or not self.settings.needs_embedder:
-                self._publish(Answered(request, model.estimate(request, self.embedder)))
+        able = self.embedder is not None or not self.settings.needs_embedder
+        if isinstance(model, PublishedModel) and able and request not in self.predictor.answers:
+            self._publish(Answered(request, model.estimate(request, self.embedder)))
         return self.predictor.trace(request, now_s, hardware, submit_s)
 
     def _drop(self, key: RunKey) -> _Followed | None:
