@@ -44,15 +44,24 @@ local function plausible(answer)
         and answer.avg_node_w <= answer.max_node_w and answer.max_node_w < math.huge
 end
 
+local function load_shim(settings)
+    local open, why = package.loadlib(settings.module_folder .. "/hpcpower_shim.so", "luaopen_hpcpower_shim")
+    return open and open() or error(why, 0)
+end
+
+-- For a user without an association, Slurm fails a change of partition or account with whatever is in errno, such as
+-- the ENOENT of a missing socket. Without the C module, looking up the user's name clears it too.
+local function clear_errno(settings, update)
+    if not (update.partition or update.account) then return end
+    local ok, shim = pcall(load_shim, settings)
+    if ok then shim.clear_errno() else return update.user_name end
+end
+
 -- Returns a function from a request to an Annotation, or to nil.
 local function daemon_at(settings)
     local client
     local function call(request)
-        if not client then
-            local open, why = package.loadlib(settings.module_folder .. "/hpcpower_shim.so", "luaopen_hpcpower_shim")
-            if not open then return nil, why end
-            client = open().client(settings.socket, settings.deadline_ms)
-        end
+        client = client or load_shim(settings).client(settings.socket, settings.deadline_ms)
         local answer, why = client:annotate(request)
         if answer and not plausible(answer) then return nil, "implausible reply" end
         return answer, why
@@ -196,9 +205,12 @@ local function chain(given)
     end)
     slurm_job_modify = wrap(slurm_job_modify, function(update, ...)
         local ok, code = pcall(modify, plugin, update, ...)
-        if ok then return code end
-        log("error in an update", code)
-        return update.licenses and slurm.ESLURM_ACCESS_DENIED
+        if not ok then
+            log("error in an update", code)
+            code = update.licenses and slurm.ESLURM_ACCESS_DENIED
+        end
+        pcall(clear_errno, settings, update)
+        return code
     end)
 end
 

@@ -4,9 +4,11 @@
  *   local annotation, why = client:annotate{user = "ada", min_nodes = 2}   -- the fields of submit.proto
  *   client:close()
  *   shim.monotonic_s()
+ *   shim.clear_errno()
  *
  * A Lua error unwinds with longjmp, so all memory that outlives a call into Lua belongs to the client's userdata.
  */
+#include <errno.h>
 #include <lauxlib.h>
 #include <lua.h>
 #include <string.h>
@@ -132,6 +134,12 @@ static int monotonic(lua_State *L) {
     return 1;
 }
 
+static int clear_errno(lua_State *L) {
+    (void)L;
+    errno = 0;
+    return 0;
+}
+
 static void set_function(lua_State *L, const char *name, lua_CFunction function) {
     lua_pushcfunction(L, function);
     lua_setfield(L, -2, name);
@@ -148,5 +156,6 @@ __attribute__((visibility("default"))) int luaopen_hpcpower_shim(lua_State *L) {
     lua_newtable(L);
     set_function(L, "client", new_client);
     set_function(L, "monotonic_s", monotonic);
+    set_function(L, "clear_errno", clear_errno);
     return 1;
 }
