@@ -26,7 +26,8 @@ _STATES |= dict.fromkeys(("PENDING", "PD", "REQUEUE_HOLD"), JobState.PENDING)
 _EXCLUSIVE_OPTION = re.compile(r"\S+(?: (?!--wrap)(?:--\S+|-\w \w\S*|-\w\S+))*? --exclusive(?: |$)")
 # Slurm's "no value" and "infinite", in 32 or 64 bits, turn up as energy.
 _NO_VALUES = {2.0**32 - 2, 2.0**32 - 1}
-_BATCH_RUNS = 4096
+_BATCH_RUNS = 128
+_UNSHARED_VERSION = 2  # later marshal versions look for repeated objects, which takes longer than it saves
 
 
 class Run(NamedTuple):
@@ -89,7 +90,7 @@ def account(
     while batch := list(islice(runs, _BATCH_RUNS)):
         for run in batch:
             _occupy(clusters[run.cluster], run)
-        sizes.append(spool.write(marshal.dumps(list(map(tuple, batch)))))
+        sizes.append(spool.write(marshal.dumps(list(map(tuple, batch)), _UNSHARED_VERSION)))
     verdicts = {name: iter(clusters.pop(name).verdicts(all_jobs, since_s)) for name in list(clusters)}
     spool.seek(0)
     for size in sizes:

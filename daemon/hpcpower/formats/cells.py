@@ -6,11 +6,12 @@ the file, or else raises AmbiguousError: it is never guessed.
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from hpcpower.domain.errors import InputError
@@ -25,7 +26,7 @@ MISSING = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "nan",
 MISSING |= {"unknown", "unlimited", "infinite", "partition_limit"}
 LAST_TIME_S = 7_258_118_400  # the year 2200
 
-_GROUPING = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _WITH_MARK = {
     ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?(e[+-]?\d+)?"),
@@ -86,20 +87,25 @@ def zone(name: str | None, default: tzinfo | None = UTC) -> tzinfo | None:
 
 
 def _bare(cell: str) -> str:
-    return _GROUPING.sub("", cell.strip().lower().removeprefix("'").replace("\u2212", "-"))
+    return _GROUPING.sub(
+        "", unicodedata.normalize("NFKC", cell).strip().lower().removeprefix("'").replace("\u2212", "-")
+    )
 
 
 class Numbers:
-    """`point_is_decimal`: nothing about the file suggests a country that writes 1.234 for a thousand and more."""
+    """1.234 and 1,234 are read as the file's other numbers show, or else by `point`.
 
-    def __init__(self, survey: Survey = tuple, point_is_decimal: bool = True) -> None:
+    "always": the point marks decimals, as in any comma-separated file. "likely": it does so failing other evidence.
+    """
+
+    def __init__(self, survey: Survey = tuple, point: Literal["always", "likely", "unknown"] = "always") -> None:
         self._survey = survey
-        self._point_is_decimal = point_is_decimal
+        self._point = point
 
     def number(self, cell: Cell, whole: bool = False) -> float | None:
         try:
             value = float(cell)
-            if type(cell) is not str or cell[-4:-3] != "." or (self._point_is_decimal and not whole):
+            if type(cell) is not str or cell[-4:-3] != "." or (self._point == "always" and not whole):
                 return value if math.isfinite(value) else None
         except (TypeError, ValueError):
             pass
@@ -120,11 +126,13 @@ class Numbers:
 
     def duration_s(self, cell: Cell, unit_s: float = 1) -> float | None:
         """`unit_s` is what a bare number counts."""
+        if type(cell) is str and cell.isdecimal() and len(cell) < 20:
+            return int(cell) * unit_s
         if isinstance(cell, timedelta):
             return cell.total_seconds()
         if isinstance(cell, str):
             spelling = cell.strip().lower()
-            if found := _DAYS_AND_CLOCK.fullmatch(spelling):
+            if "day" in spelling and (found := _DAYS_AND_CLOCK.fullmatch(spelling)):
                 spelling = f"{found[1]}-{found[2]}"
             if ":" in spelling or re.fullmatch(r"\d+-\d+", spelling):
                 return slurm_fields.duration_s(spelling)
@@ -139,7 +147,7 @@ class Numbers:
             return other
         if self._decimal_mark:
             return self._decimal_mark
-        if self._point_is_decimal:
+        if self._point == "always" or (self._point == "likely" and written == "."):
             return "."
         raise AmbiguousError(
             f"in {spelling!r}, {written!r} may mark decimals or thousands. Save the file without thousands separators,"
@@ -159,6 +167,7 @@ class Numbers:
 
 class Times:
     def __init__(self, local: tzinfo | None = UTC, day_first: bool | None = None, survey: Survey = tuple) -> None:
+        self.assumed_zone = False
         self._zone = local
         self._given_day_first = day_first
         self._survey = survey
@@ -193,7 +202,7 @@ class Times:
         except ValueError:
             return self._from_value(self._written_out(spelling))
         time_s = self._from_value(moment)
-        if time_s and cell[13:19:3] == "::" and cell[19:20] not in (".", ",") and len(self._hours_s) < 1_000_000:
+        if time_s and cell[13:19:3] == "::" and not moment.microsecond and len(self._hours_s) < 200_000:
             within_s = self._within_hour_s[cell[13:19]] = moment.minute * 60 + moment.second
             self._hours_s[cell[:13] + cell[19:]] = time_s - within_s
         return time_s
@@ -202,6 +211,7 @@ class Times:
         if type(value) is int and 100_000_000 < value < LAST_TIME_S:
             return value
         if isinstance(value, datetime):
+            self.assumed_zone |= value.tzinfo is None
             moment = value if value.tzinfo else value.replace(tzinfo=self._zone)
             time_s = math.floor(moment.timestamp())
             # Exports write the epoch, in some zone or other, for "never".
@@ -232,7 +242,7 @@ class Times:
 
     def _written_out(self, spelling: str) -> datetime:
         hour = minute = second = 0
-        offset = self._zone
+        offset = None
         if clock := _CLOCK.search(spelling):
             hour, minute, second = int(clock[1]), int(clock[2]), int(clock[3] or 0)
             if clock[4]:

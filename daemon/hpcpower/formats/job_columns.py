@@ -17,7 +17,7 @@ ALIASES = {
     "qos": "",
     "name": "job_name",
     "nodes": "num_nodes_alloc alloc_nodes nodes_alloc nodes_used nnodes num_nodes node_count number_of_nodes"
-    " nodes_req req_nodes num_nodes_req",
+    " nodes nodes_req req_nodes num_nodes_req",
     "cpus": "cpus_req req_cpus processors_req num_cpus_req num_cores_req ncpus num_cpus cpu_count cores num_cores"
     " ncores processors procs alloc_cpus",
     "gpus": "gpus_req req_gpus gpus_requested num_gpus_req ngpus num_gpus gpu_count",
@@ -45,7 +45,10 @@ ALIASES = {
     "energy_kwh": "",
     "job_w_series": "",
 }
-NAMES = {field: (field, *aliases.split()) for field, aliases in ALIASES.items()}
+# A field's own name comes first unless it is listed: beside a count, `nodes` holds their names.
+NAMES = {
+    field: (*([] if field in aliases.split() else [field]), *aliases.split()) for field, aliases in ALIASES.items()
+}
 # Fields that say one thing in different units: a table's first one counts.
 TIME_LIMIT_UNITS_S = {"time_limit_s": 1, "time_limit_min": 60, "time_limit_h": 3600, "time_limit": None}
 MEMORY_UNITS_MB = {"mem_mb": 1, "mem_gb": 1024}

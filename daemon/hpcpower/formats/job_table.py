@@ -8,7 +8,16 @@ from functools import lru_cache
 from hashlib import blake2b
 
 from hpcpower.domain.errors import InputError
-from hpcpower.domain.job import MAX_PLAUSIBLE_NODE_W, Job, JobState, Label, Request, RunKey, normalise_request
+from hpcpower.domain.job import (
+    MAX_PLAUSIBLE_NODE_W,
+    Job,
+    JobState,
+    Label,
+    Request,
+    RunKey,
+    clean_text,
+    normalise_request,
+)
 from hpcpower.formats import cells, slurm_fields
 from hpcpower.formats.cells import AmbiguousError, Cell
 from hpcpower.formats.job_columns import (
@@ -88,6 +97,12 @@ class JobTableReader:
                 ) from error
             else:
                 yield job, why
+        unused = [name for name in self._table.names if re.search("power|watt|energy|joule|_k?w$", name.lower())]
+        if unused and not self._power:
+            tally.notes.append(
+                f"The column {clean_text(unused[0])!r} was not used. If it holds the jobs' power or energy, give --map"
+                f" FIELD=COLUMN with one of {', '.join(POWER_FIELDS)}."
+            )
 
     def _job(self, row: Sequence[Cell], seen: Counter[int]) -> tuple[Job, str]:
         job_id, cluster, state, node_list, submit, start, end, runtime, power, low, high = row[:11]

@@ -65,6 +65,11 @@ class JobSource:
     def unlabelled(self) -> dict[str, int]:
         return dict(self._tally.unlabelled)
 
+    @property
+    def notes(self) -> list[str]:
+        """What the reader assumed, for the user to check."""
+        return list(self._tally.notes)
+
 
 def read_jobs(path: Path, options: ReadOptions = DEFAULTS) -> JobSource:
     """Raises InputError here for a file that cannot be used, and while iterating for damage further in."""

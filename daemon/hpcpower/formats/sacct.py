@@ -2,6 +2,7 @@
 
 import io
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from operator import itemgetter
@@ -45,6 +46,7 @@ _NEEDED = (
     ("NNodes", "AllocNodes", "AllocTRES", "NodeList", "ReqNodes"),
 )
 _NO_NODES = ("None assigned", "None assig+", "(null)")
+_ENERGY = re.compile(r"energy=([^,]*),?")
 _JOB_NUMBER = re.compile(r"\d{1,18}")
 
 
@@ -77,15 +79,15 @@ class _Parser:
         )
         self._comments = self._getter("admincomment", "comment")
         self._has_end = "end" in shape.keys
-        self._numbers = Numbers(point_is_decimal=True)
+        self._numbers = Numbers()
         times = self._getter("submit", "start", "end")
 
         def survey() -> Iterator[str]:
             return (cell for _, row in read(lambda line, error: None) for cell in times([*row, ""]))
 
-        self._time_s = Times(cells.zone(options.timezone, None), options.day_first, survey).time_s
-        self._sizes = lru_cache(maxsize=8192)(self._parse_sizes)
-        self._request = lru_cache(maxsize=8192)(self._parse_request)
+        self._times = Times(cells.zone(options.timezone, None), options.day_first, survey)
+        self._time_s, self._zone_given = self._times.time_s, bool(options.timezone)
+        self._sizes = lru_cache(maxsize=32768)(self._parse_sizes)
         self._duration_s = lru_cache(maxsize=8192)(self._numbers.duration_s)
 
     def _getter(self, *choices: str) -> Callable[[Sequence[str]], Any]:
@@ -112,6 +114,11 @@ class _Parser:
                 raise InputError(f"{self._source}, line {line}: {error}") from error
         if run:
             yield run
+        if self._times.assumed_zone and not self._zone_given:
+            tally.notes.append(
+                f"Times name no zone and were read in this machine's ({time.tzname[0]}). If sacct ran in another, give"
+                " --timezone."
+            )
 
     def _with_step(self, run: Run, row: list[str]) -> Run:
         elapsed, energy, _ = self._usage(row)
@@ -134,7 +141,7 @@ class _Parser:
             self._check_uncut(job_id, row)
         node_list = node_list.strip()
         start_s, end_s = None if node_list in _NO_NODES else self._time_s(start), self._time_s(end)
-        elapsed_s, suspended_s = self._duration_s(elapsed), self._duration_s(suspended)
+        elapsed_s, suspended_s = self._numbers.duration_s(elapsed) if elapsed else None, self._duration_s(suspended)
         if start_s is not None and elapsed_s is not None:
             by_elapsed_s = start_s + int(min(elapsed_s + (suspended_s or 0), MAX_COUNT))
             # An hour's difference is a change of clocks, which times without an offset cannot show.
@@ -142,17 +149,27 @@ class _Parser:
                 end_s = by_elapsed_s
         start_s, end_s = times_in_state(state.strip(), start_s, end_s)
         energy_j = self._energy_j(energy)
-        if "energy=" in allocated:
-            found = re.search(r"energy=([^,]*),?", allocated)
-            assert found
+        if found := _ENERGY.search(allocated):
+            # Without its energy the list repeats from job to job, and is parsed once.
             energy_j, allocated = energy_j or self._energy_j(found[1]), allocated.replace(found[0], "")
         sizes = self._sizes(allocated, *self._size_cells(row))
         if not sizes.nodes:
             sizes = sizes._replace(nodes=len(slurm_fields.expand_nodes(node_list)))
         return Run(
-            *(line, cluster.strip(), checked_id(job_id), self._time_s(submit), start_s, end_s),
-            *(self._request(sizes, *self._texts(row)), node_list, energy_j, elapsed_s, suspended_s),
-            *(int(number[0]), sizes.allocated_cpus, tuple(filter(None, self._comments(row)))),
+            line,
+            cluster.strip(),
+            checked_id(job_id),
+            self._time_s(submit),
+            start_s,
+            end_s,
+            self._request(sizes, *self._texts(row)),
+            node_list,
+            energy_j,
+            elapsed_s,
+            suspended_s,
+            int(number[0]),
+            sizes.allocated_cpus,
+            tuple(filter(None, self._comments(row))),
         )
 
     def _check_uncut(self, job_id: str, row: list[str]) -> None:
@@ -164,8 +181,8 @@ class _Parser:
             raise BadRowError("job id cut short by sacct's column width (use sacct -P)")
 
     def _energy_j(self, text: str) -> float | None:
-        if not text or text == "0":
-            return None
+        if not text or text.isdecimal():
+            return measured_j(float(text or 0))
         try:
             return measured_j(self._numbers.number(text, whole=True))
         except ValueError:
@@ -188,7 +205,7 @@ class _Parser:
             max(int(given_cpus or 0), 0),
         )
 
-    def _parse_request(self, sizes: _Sizes, *texts: str) -> tuple[Any, ...]:
+    def _request(self, sizes: _Sizes, *texts: str) -> tuple[Any, ...]:
         user, account_name, partition, qos, name, submit_line, exclusive = texts
         request = normalise_request(
             user=user,
@@ -201,12 +218,14 @@ class _Parser:
             gpus=sizes.gpus,
             mem_mb=sizes.mem_mb,
             time_limit_s=sizes.time_limit_s,
-            exclusive=cells.flag(exclusive) or asks_exclusive(submit_line),
+            exclusive=(bool(exclusive) and cells.flag(exclusive)) or asks_exclusive(submit_line),
         )
         return tuple(request)
 
 
 def text_reader(file: InputFile, options: ReadOptions) -> AccountingReader:
+    if options.mapping:
+        raise InputError(f"{file.path} is a sacct dump, and --map is for job tables. Name its fields with --columns.")
     shape = sacct_rows.find_shape(file.head(), options.columns)
     if shape is None:
         raise InputError(

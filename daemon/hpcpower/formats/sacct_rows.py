@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
+from hpcpower.formats.job_columns import POWER_FIELDS
 from hpcpower.formats.options import ReadOptions
 from hpcpower.formats.table import MAX_TITLE_LINES, OnBadRow, column_key, split_lines
 from hpcpower.formats.tally import BadRowError
@@ -11,17 +13,18 @@ from hpcpower.formats.tally import BadRowError
 # Past these, a row is damage and not an odd name.
 MAX_SURPLUS_FIELDS = 100
 MAX_ROW_LINES = 1000
+MAX_FITTED_CHARS = 100_000
 
 _FREE_TEXT = "jobname comment admincomment systemcomment submitline workdir constraints extra stdin stdout stderr"
 _FREE_TEXT += " container wckey licenses reason"
 _LISTS = {
-    "reqtres alloctres": r"([^=,]+=[^=,]*(,[^=,]+=[^=,]*)*)?",
+    "reqtres alloctres": r"(?!(?:.*,)?([^=,]+)=.*,\1=)([^=,]+=[^=,]*(,[^=,]+=[^=,]*)*)?",  # no name twice
     "nodelist": r"(None assigned|\(null\)|([\w.,\-]|\[[\d,\-]+\])*)",
     "partition reqgres allocgres flags": r"[^|\n;\t]*",
 }
 _SINGLES = {
     "jobid jobidraw": r"\d[\w.+\[\],%:\-]*",
-    "submit eligible start end": r"(\d.*\d.*|[A-Za-z]{3,9},? .*\d.*|Unknown|None|)",
+    "submit eligible start end": r"(\d.{5,39}|[A-Za-z]{3,9},? .{5,39}|Unknown|None|0|)",
     "elapsed timelimit suspended cputime totalcpu": r"([\d:.\-]*|UNLIMITED|Partition_Limit|INVALID)",
     "state": r"[A-Za-z_]*( by \d+)?",
     "exitcode derivedexitcode": r"(\d+:\d+)?",
@@ -31,6 +34,8 @@ _SINGLES = {
 }
 _SHAPES = {key: re.compile(shape) for keys, shape in (_LISTS | _SINGLES).items() for key in keys.split()}
 FREE_TEXT = frozenset(_FREE_TEXT.split())
+# sacct -p ends each row with the delimiter, which makes one more column, always empty.
+_TRAILING = "<trailing>"
 _COMMA_LISTS = frozenset(key for keys in _LISTS for key in keys.split())
 FIELD_KEYS = FREE_TEXT | _SHAPES.keys() | {"timelimitraw", "maxrss", "averss", "maxvmsize", "priority", "cputimeraw"}
 # Names that a job table of another origin would hardly use.
@@ -58,10 +63,21 @@ def find_shape(head: str, columns: Sequence[str] | None) -> Shape | None:
             spans = [dashes.span() for dashes in re.finditer("-+", lines[number])]
             return Shape(given or [_completed(line[start:end]) for start, end in spans], " ", number + 1, spans)
         if shape := _delimited(line, number):
-            return shape._replace(keys=given or shape.keys)
+            trails = line.rstrip(" ").endswith(shape.delimiter)
+            return _with_trailing(shape._replace(keys=given or shape.keys), lines[number:], trails)
     if not given:
         return None
-    return Shape(given, max("|\t;,", key=lambda mark: sum(line.count(mark) >= len(given) - 1 for line in lines)))
+    delimiter = max("|\t;,", key=lambda mark: sum(line.count(mark) >= len(given) - 1 for line in lines))
+    return _with_trailing(Shape(given, delimiter), lines, False)
+
+
+def _with_trailing(shape: Shape, lines: list[str], announced: bool) -> Shape:
+    """`announced`: the header, too, ends with the delimiter. Otherwise most rows must be whole without their ends."""
+    width = len(shape.keys)
+    full = [fields for _, fields in _split(iter(lines), shape) if len(fields) >= width]
+    spare = [len(row) - width for row in full if not any(row[width:]) and all(map(_fits, shape.keys, row))]
+    count = min(spare) if 2 * len(spare) > len(full) else int(announced)
+    return shape._replace(keys=[*shape.keys, *[_TRAILING] * count])
 
 
 def _delimited(line: str, number: int) -> Shape | None:
@@ -82,17 +98,18 @@ def _completed(name: str) -> str:
 
 
 def is_sacct_text(head: str, options: ReadOptions) -> bool:
-    if options.mapping:
-        return False
     shape = find_shape(head, options.columns)
     if shape is None:
-        return len(re.findall(r"(?m)^\d+[\w.+\[\]\-,]*\|.*\|.*\|", "\n".join(head.split("\n", 2)[:2]))) > 0 and bool(
-            re.match(r"\d", head)
-        )
-    known = FIELD_KEYS.intersection(shape.keys)
-    has_watts = any(re.search(r"(node|job)w$|power|watts|^energy", key) for key in shape.keys)
-    is_table = has_watts or not {"starttime", "endtime", "nodes"}.isdisjoint(shape.keys)
-    return not is_table and (bool(known & _TELLTALE) or len(known) == len(shape.keys))
+        return not options.mapping and bool(re.match(r"\d[\w.+\[\]\-,]*\|.*\|.*\|", head))
+    keys = set(shape.keys) - {_TRAILING}
+    if options.mapping:
+        # As a table, a dump's energy would be taken as given, shared or not.
+        return bool(keys & {"consumedenergy", "consumedenergyraw"}) and set(POWER_FIELDS).isdisjoint(options.mapping)
+    if any(re.search(r"(node|job)w$|power|watts|^energy|^(start|end)time$|^nodes$", key) for key in keys):
+        return False
+    if not keys & {"jobid", "jobidraw"} and shape.delimiter in ",;\t":
+        return False
+    return bool(keys & _TELLTALE) or keys <= FIELD_KEYS
 
 
 def rows(lines: Iterable[str], shape: Shape, on_bad_row: OnBadRow) -> Iterator[Row]:
@@ -144,70 +161,82 @@ class _Joiner:
         self._id_at = next((at for at, key in enumerate(shape.keys) if key in ("jobid", "jobidraw")), 0)
 
     def rows(self, lines: Iterable[Row], on_bad_row: OnBadRow) -> Iterator[Row]:
+        width, id_at = self._width, self._id_at
         held: list[str] = []
         first = 0
         for number, fields in lines:
-            if held and len(fields) < 2 and not "".join(fields).strip():
+            if len(held) == width == len(fields) and held[id_at] and fields[id_at][:1].isdigit():
+                yield first, held
+            elif not "".join(fields).strip() and not (0 < len(held) < width and len(fields) > 1):
                 continue
-            if held and number - first < MAX_ROW_LINES and self._continues(held, fields):
-                held[-1:] = [f"{held[-1]}\n{fields[0]}", *fields[1:]]
+            elif held and number - first < MAX_ROW_LINES and self._continues(held, fields):
+                held = _joined(held, fields)
                 continue
-            if row := self._finished(first, held, on_bad_row):
+            elif row := self._finished(first, held, on_bad_row):
                 yield first, row
             held, first = fields, number
         if row := self._finished(first, held, on_bad_row):
             yield first, row
 
     def _continues(self, held: list[str], fields: list[str]) -> bool:
-        if len(fields) >= self._width:
-            # Usually a whole row, unless the break came in the first column.
-            return len(held) < self._width and self._keys[0] in FREE_TEXT and len(held) == 1
-        if self._starts_row(fields) or not "".join(fields).strip():
-            return False
         if len(held) < self._width:
-            return not FREE_TEXT.isdisjoint(self._keys[: len(held)])
-        return self._keys[-1] in FREE_TEXT or self._aligned(held) is None
+            if FREE_TEXT.isdisjoint(self._keys[: len(held)]):
+                return False
+            if len(held) + len(fields) - 1 == self._width:
+                return True
+            fits = len(fields) < self._width or bool(self._fitted(_joined(held, fields)))
+            return fits and not self._starts_row(fields)
+        if self._starts_row(fields):
+            return False
+        if len(fields) >= self._width:
+            return not self._fitted(held) and bool(self._fitted(_joined(held, fields)))
+        if self._keys[-1] in FREE_TEXT and ("\n" in held[-1] or self._fitted(held)):
+            # More of the last column, or a damaged line: a name hardly starts with a break or is full of delimiters.
+            return bool(held[-1]) and len(fields) < 3
+        return not self._fitted(held) and not FREE_TEXT.isdisjoint(self._keys)
 
     def _starts_row(self, fields: list[str]) -> bool:
-        if self._keys[0] in FREE_TEXT or len(fields) <= max(self._id_at, 1):
+        if len(fields) <= self._id_at + 1 or not _SHAPES["jobid"].fullmatch(fields[self._id_at]):
             return False
-        for key, field in zip(self._keys, fields[:-1], strict=False):
-            if key in self._stretchy:
-                break
-            if key in _SHAPES and not _SHAPES[key].fullmatch(field):
-                return False
-        return self._keys[0] in _SHAPES
+        leading = takewhile(lambda pair: pair[0] not in self._stretchy, zip(self._keys, fields[:-1], strict=False))
+        return all(_fits(key, field) for key, field in leading)
 
     def _finished(self, line: int, fields: list[str], on_bad_row: OnBadRow) -> list[str] | None:
-        if len(fields) == self._width and fields[self._id_at]:
-            return fields
         if not "".join(fields).strip():
             return None
-        if row := self._aligned(fields):
+        if row := fields if len(fields) == self._width else self._fitted(fields):
             return row
-        on_bad_row(line, BadRowError("wrong number of columns", f"{len(fields)} for {self._width} names"))
+        on_bad_row(line, BadRowError("wrong number of columns", f"{len(fields)} for {self._width}"))
         return None
 
-    def _aligned(self, fields: list[str]) -> list[str] | None:
-        """Gives the surplus fields to the columns of free text, so that every other column has its usual shape."""
-        if len(fields) > self._width and not fields[-1]:
-            # sacct -p ends each row with the delimiter.
-            return self._aligned(fields[:-1]) or self._fitted(fields) if len(fields) - self._width < 9 else None
-        return fields if len(fields) == self._width else self._fitted(fields)
-
     def _fitted(self, fields: list[str]) -> list[str] | None:
+        """Gives the surplus fields to the columns of free text, so that every other column has its usual shape.
+
+        Where two such columns adjoin, it avoids a text that starts or ends with the delimiter, then favours the first.
+        """
         surplus = len(fields) - self._width
-        if not 0 < surplus <= MAX_SURPLUS_FIELDS:
+        if not 0 <= surplus <= MAX_SURPLUS_FIELDS or sum(map(len, fields)) > MAX_FITTED_CHARS:
             return None
-        # The columns so far, by how many surplus fields they have taken; an earlier column takes them first.
-        ways: dict[int, list[str]] = {0: []}
+        # By the surplus used so far: the count of odd texts, and the columns.
+        ways: dict[int, tuple[int, list[str]]] = {0: (0, [])}
         for at, key in enumerate(self._keys):
-            shape, reached = _SHAPES.get(key), {}
-            for used, row in sorted(ways.items(), reverse=True):
+            reached: dict[int, tuple[int, list[str]]] = {}
+            for used, (odd, row) in sorted(ways.items(), reverse=True):
                 for total in range(used, surplus + 1 if key in self._stretchy else used + 1):
-                    if total not in reached:
+                    cost = odd + (total > used and not (fields[at + used] and fields[at + total]))
+                    if total not in reached or cost < reached[total][0]:
                         value = self._delimiter.join(fields[at + used : at + total + 1])
-                        if shape is None or (len(value) < 100_000 and shape.fullmatch(value.strip())):
-                            reached[total] = [*row, value]
+                        if _fits(key, value):
+                            reached[total] = cost, [*row, value]
             ways = reached
-        return ways.get(surplus)
+        return ways[surplus][1] if surplus in ways else None
+
+
+def _joined(held: list[str], fields: list[str]) -> list[str]:
+    return [*held[:-1], f"{held[-1]}\n{fields[0]}", *fields[1:]]
+
+
+def _fits(key: str, value: str) -> bool:
+    if key == _TRAILING:
+        return not value
+    return key not in _SHAPES or bool(_SHAPES[key].fullmatch(value.strip()))

@@ -15,7 +15,7 @@ from hpcpower.formats.slurm_fields import expand_nodes
 ALONE = ""
 SHARED = "shared a node"
 UNSEEN = "may have shared a node with jobs missing from the dump (if none are missing, give --all-jobs)"
-EDGE = "may have shared a node before or after the period of the dump"
+EDGE = "may have shared a node at a time for which the dump does not place every job"
 UNPLACED = "no NodeList to show that it had its nodes alone"
 REPEAT = "repeats an earlier row"
 _VERDICTS = (ALONE, SHARED, UNSEEN, EDGE, UNPLACED, REPEAT)
@@ -68,13 +68,13 @@ class Occupancy:
         ran = (end_s > start_s) & ~repeat
         shared, placed = self._overlaps(order[ran[order]], start_s, end_s, nodes)
 
-        seen = ~repeat & (placed | ~ran)
-        complete = all_jobs or self._is_complete(id_number[seen], submit_s[seen])
+        complete = all_jobs or self._is_complete(id_number[~repeat], submit_s[~repeat])
         whole = _whole_nodes(partition, cpus, ran, shared)
         if since_s is not None:
             inside, whole = start_s >= since_s, np.zeros_like(whole)
         else:
             inside = (start_s >= end_s[ran].min(initial=STILL_RUNNING_S)) & (end_s <= submit_s.max())
+        inside &= ~_meets(start_s, end_s, ran & ~placed)
         if complete:
             doubt = np.where(inside | whole, 0, _VERDICTS.index(EDGE))
         else:
@@ -89,15 +89,18 @@ class Occupancy:
     ) -> tuple[Mask, Mask]:
         """Each node remembers the run that holds it longest; any other run on it now has overlapped that one."""
         node_lists = list(self._node_lists)
-        shared, placed = np.zeros(len(nodes), dtype=bool), np.zeros(len(nodes), dtype=bool)
+        shared, placed = bytearray(len(nodes)), bytearray(len(nodes))
         holders: dict[str, tuple[int, int]] = {}
 
-        @lru_cache(maxsize=4096)
-        def names(index: int) -> frozenset[str]:
+        free = (0, 0)
+        interned: dict[str, str] = {}
+
+        @lru_cache(maxsize=32768)
+        def names(index: int) -> tuple[str, ...]:
             try:
-                return frozenset(expand_nodes(node_lists[index]))
+                return tuple({interned.setdefault(name, name) for name in expand_nodes(node_lists[index])})
             except ValueError:
-                return frozenset()
+                return ()
 
         for chunk in np.array_split(by_start, len(by_start) // 65536 + 1):
             columns = (chunk.tolist(), start_s[chunk].tolist(), end_s[chunk].tolist(), nodes[chunk].tolist())
@@ -105,12 +108,12 @@ class Occupancy:
                 hosts, this = names(index), (end, run)
                 placed[run] = bool(hosts)
                 for host in hosts:
-                    until_s, holder = holders.get(host, (start, run))
+                    until_s, holder = holders.get(host, free)
                     if until_s > start:
                         shared[run] = shared[holder] = True
                     if end > until_s:
                         holders[host] = this
-        return shared, placed
+        return np.frombuffer(shared, dtype=bool), np.frombuffer(placed, dtype=bool)
 
     def _is_complete(self, id_numbers: NDArray[np.int64], submit_s: NDArray[np.int64]) -> bool:
         """Slurm numbers jobs in order, so other people's leave gaps. One user's burst of submissions leaves none."""
@@ -121,6 +124,13 @@ class Occupancy:
         return bool(
             high > low and ((id_numbers >= low) & (id_numbers <= high)).sum() >= MIN_ID_DENSITY * (high - low + 1)
         )
+
+
+def _meets(start_s: NDArray[np.int64], end_s: NDArray[np.int64], others: Mask) -> Mask:
+    """Whether each run overlaps in time with any of `others`."""
+    begun = np.searchsorted(np.sort(start_s[others]), end_s, side="left")
+    over = np.searchsorted(np.sort(end_s[others]), start_s, side="right")
+    return begun > over
 
 
 def _whole_nodes(partition: NDArray[np.int64], cpus: NDArray[np.int64], ran: Mask, shared: Mask) -> Mask:

@@ -9,6 +9,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import tzinfo
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -67,7 +69,9 @@ class Table(ABC):
     path: Path
     names: list[str]
     format: str
-    point_is_decimal = True
+    separator = ","
+    # People leave out the empty cells at a row's end; in a program's export, a short row is damage.
+    hand_typed = False
 
     @property
     @abstractmethod
@@ -92,7 +96,12 @@ class Table(ABC):
         return InputError(f"{self.path} has no column for {what}. Its columns: {found}. {advice}".strip())
 
     def numbers(self, columns: Sequence[int | None]) -> Numbers:
-        return Numbers(lambda: self._cells(columns), self.point_is_decimal)
+        def survey() -> Iterator[Cell]:
+            return self._cells(columns)
+
+        if self.separator == ",":
+            return Numbers(survey)
+        return Numbers(survey, "unknown" if self.hand_typed or self.separator == ";" else "likely")
 
     def times(self, columns: Sequence[int | None], local: tzinfo | None, day_first: bool | None) -> Times:
         return Times(local, day_first, lambda: self._cells(columns))
@@ -107,7 +116,7 @@ class TextTable(Table):
         self._file, self._header = file, header
         self.path, self.names = file.path, header.names
         self.format = "tsv" if header.separator == "\t" else "csv"
-        self.point_is_decimal = header.separator == ","
+        self.separator = header.separator
 
     @property
     def progress(self) -> float:
@@ -117,33 +126,31 @@ class TextTable(Table):
         lines = self._file.lines()
         for _ in range(self._header.lines):
             next(lines, None)
-        reader = split_lines(lines, self._header.separator)
+        reader = split_lines(lines, self.separator)
         width = len(self.names)
-        picks = [-1 if column is None else column for column in columns]
+        # With one index, itemgetter would not give a tuple.
+        places = [-1 if column is None else column for column in columns]
+        pick = itemgetter(*places) if len(places) > 1 else lambda row: [row[place] for place in places]
+        needed = 0 if self.hand_typed else max(places, default=0) + 1
         line = self._header.lines + 1
         try:
-            row: list[Any]
             for row in reader:
                 first, line = line, self._header.lines + reader.line_num + 1
                 if not (row and (row[0].strip() or "".join(row).strip())) or row == self.names:
                     continue
-                if (
-                    line - first > 1
-                    and sum(cell.count(self._header.separator) for cell in row if "\n" in cell) >= width
-                ):
+                if line - first > 1 and sum(cell.count(self.separator) for cell in row if "\n" in cell) >= width:
                     raise csv.Error("a quoted cell runs over whole rows")
-                if len(row) != width and (problem := self._fit(row)):
+                if len(row) != width and (problem := self._fit(row, needed)):
                     on_bad_row(first, problem)
                     continue
-                row.append(None)
-                yield first, [row[pick] for pick in picks]
+                yield first, pick([*row, None])
         except csv.Error as error:
             raise InputError(f"{self.path}, near line {line}: {error}. Look for a quote that is not closed.") from error
 
-    def _fit(self, row: list[str]) -> BadRowError | None:
-        """Empty cells at the end of a row may be left out or added, but a row that is too long has shifted."""
+    def _fit(self, row: list[str], needed: int) -> BadRowError | None:
+        """Empty cells at the end of a row may be added, or left out past the `needed` ones. Other rows have shifted."""
         width = len(self.names)
-        too_short = 2 * len(row) <= width or (self._header.separator == " " and len(row) < width)
+        too_short = len(row) < (width if self.separator == " " else needed)
         if too_short or "".join(row[width:]).strip():
             return BadRowError("wrong number of columns", f"{len(row)} for {width} names")
         row += [""] * (width - len(row))
@@ -159,7 +166,7 @@ def open_table(file: InputFile, known: Iterable[str], options: ReadOptions) -> T
     head = file.head()
     if not head.strip():
         raise InputError(f"{file.path} is empty.")
-    if "\0" in head[:1000]:
+    if "\0" in head.partition("\n")[0]:
         raise InputError(f"{file.path} is neither UTF-8 text nor Parquet. Save it as CSV in UTF-8.")
     return TextTable(file, find_header(head, set(map(column_key, known)), options.columns))
 
@@ -173,26 +180,17 @@ class Column(NamedTuple):
     may_be_empty: bool = False
 
 
-def locate(table: Table, columns: Mapping[str, Column]) -> list[int | None]:
-    places = [table.find(field, *column.aliases) for field, column in columns.items()]
-    for (field, column), place in zip(columns.items(), places, strict=True):
-        if place is None and column.required:
-            raise table.lacks(field, f"Name one of them {' or '.join((field, *column.aliases[:2]))}.")
-    return places
-
-
-def table_with(path: Path, columns: Mapping[str, Column], options: ReadOptions) -> Table:
-    return open_table(
-        InputFile(path), [*columns, *(name for each in columns.values() for name in each.aliases)], options
-    )
-
-
 def read_table(
     path: Path, columns: Mapping[str, Column], options: ReadOptions = DEFAULTS
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row's line number and values; None for an empty optional cell. Raises InputError at a bad row."""
-    table = table_with(path, columns, options)
-    places = locate(table, columns)
+    names = [(field, *column.aliases) for field, column in columns.items()]
+    table = open_table(InputFile(path), chain.from_iterable(names), options)
+    table.hand_typed = True
+    places = [table.find(*each) for each in names]
+    for each, column, place in zip(names, columns.values(), places, strict=True):
+        if place is None and column.required:
+            raise table.lacks(each[0], f"Name one of them {' or '.join(each[:3])}.")
     kinds = [column.kind for column in columns.values()]
     numbers = table.numbers([place for place, kind in zip(places, kinds, strict=True) if kind == "number"])
     timed = [place for place, kind in zip(places, kinds, strict=True) if kind == "time"]

@@ -35,6 +35,7 @@ class Tally:
         self.reasons: Counter[str] = Counter()
         self.unlabelled: Counter[str] = Counter()
         self.examples: list[Example] = []
+        self.notes: list[str] = []
 
     def skip(self, line: int, error: ValueError) -> None:
         if not isinstance(error, BadRowError):
