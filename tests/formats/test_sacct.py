@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from hpcpower.domain.errors import InputError
@@ -111,7 +111,8 @@ def test_damaged_rows_are_counted_and_spare_their_neighbours(dump, order):
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.text('ab1 |\n",', max_size=12))
-def test_a_name_may_hold_anything(name):
+def test_a_name_may_hold_anything_but_a_row_of_its_own(name):
+    assume(not re.search(r"\n *1[ab1, ]*\|", name))
     text = f"{HEADER}1|first|FAILED|{TIMES}|1\n2|{name}|FAILED|{TIMES}|2\n3|last|FAILED|{TIMES}|3\n"
     jobs = [each.job for each in parse_sacct(text, "|")]
     assert [(job.key.job_id, job.request.nodes) for job in jobs] == [("1", 1), ("2", 2), ("3", 3)]

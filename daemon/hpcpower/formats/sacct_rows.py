@@ -75,7 +75,7 @@ def _with_trailing(shape: Shape, lines: list[str], announced: bool) -> Shape:
     """`announced`: the header, too, ends with the delimiter. Otherwise most rows must be whole without their ends."""
     width = len(shape.keys)
     full = [fields for _, fields in _split(iter(lines), shape) if len(fields) >= width]
-    spare = [len(row) - width for row in full if not any(row[width:]) and all(map(_fits, shape.keys, row))]
+    spare = [len(row) - width for row in full if not "".join(row[width:]).strip() and all(map(_fits, shape.keys, row))]
     count = min(spare) if 2 * len(spare) > len(full) else int(announced)
     return shape._replace(keys=[*shape.keys, *[_TRAILING] * count])
 
@@ -184,8 +184,10 @@ class _Joiner:
                 return False
             if len(held) + len(fields) - 1 == self._width:
                 return True
-            fits = len(fields) < self._width or bool(self._fitted(_joined(held, fields)))
-            return fits and not self._starts_row(fields)
+            if self._fitted(_joined(held, fields)):
+                # A line that is a whole row by itself follows a row that was cut short.
+                return not self._fitted(fields)
+            return len(fields) < self._width and not self._starts_row(fields)
         if self._starts_row(fields):
             return False
         if len(fields) >= self._width:
@@ -238,5 +240,5 @@ def _joined(held: list[str], fields: list[str]) -> list[str]:
 
 def _fits(key: str, value: str) -> bool:
     if key == _TRAILING:
-        return not value
+        return not value.strip()
     return key not in _SHAPES or bool(_SHAPES[key].fullmatch(value.strip()))
