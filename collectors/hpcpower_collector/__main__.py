@@ -1,0 +1,5 @@
+import sys
+
+from hpcpower_collector.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Power limits that are lowered for a lease and always put back."""

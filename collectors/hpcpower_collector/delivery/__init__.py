@@ -1,0 +1,1 @@
+"""Getting samples to the daemon."""

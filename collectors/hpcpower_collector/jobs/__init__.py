@@ -1,0 +1,1 @@
+"""Which jobs are on the node, and what they use."""
