@@ -138,7 +138,7 @@ class SensorState(_message.Message):
     OK_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """rapl, nvml, hwmon, acpi, ipmi or cray"""
+    """cray, ipmi, acpi, rapl, grace, nvml or amdgpu; only those that the node has"""
     ok: _builtins.bool
     problem: _builtins.str
     def __init__(
