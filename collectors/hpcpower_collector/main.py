@@ -1,6 +1,7 @@
 """The hpcpower-collector command."""
 
 import argparse
+import contextlib
 import dataclasses
 import fcntl
 import json
@@ -36,6 +37,9 @@ def _claim_node(config: Config) -> Path:
         raise CollectorError(f"a collector for {config.node} is running; stop it first") from None
     except OSError as error:
         raise CollectorError(f"cannot use {config.notice_dir} ({error.strerror}); run this as root") from error
+    # Whoever could write here could choose the limits that are restored. A full disk must not stop the start.
+    with contextlib.suppress(OSError):
+        private_folder(config.state_dir, config.node)
     return folder
 
 

@@ -16,6 +16,7 @@ from hpcpower_collector.sensors.polling import Snapshot
 from hpcpower_proto.v1 import telemetry_pb2 as pb
 
 _IDLE_INTERVALS = 31
+_COOLING_S = 60.0  # after a job, fans still run and a BMC's average lags
 
 
 class Closed(NamedTuple):
@@ -37,7 +38,7 @@ class Sampler:
         self._node_usage = node_usage
         self._cpus = Cpus(config)
         self._frames: list[Frame] = []
-        self._last_s = now_s
+        self._last_s = self._cool_at_s = now_s
         self._capped: set[str] = set()
         self._gpus: dict[str, Gpu] = {}
         self._idle: dict[bool, deque[Idle]] = {scope: deque(maxlen=_IDLE_INTERVALS) for scope in (False, True)}
@@ -121,6 +122,8 @@ class Sampler:
                 last=last and job.end_s is not None,
             )
             self._fill_use(entry.use, job.usage, cpu_share * self._cpus.count)
+        if jobs:
+            self._cool_at_s = folded.end_s + _COOLING_S
         self._fill_power(sample, folded, claims, use.system_cores)
         return sample
 
@@ -128,10 +131,10 @@ class Sampler:
         if (power := folded.power) is None:
             return
         seen = self._idle[folded.whole_node]
-        if not claims:
+        if not claims and folded.start_s >= self._cool_at_s:
             seen.append(Idle(power.node_w, power.cpu_w, power.rest_w))
         if seen:
-            # The median passes over fans that still run after a job; the lower one, since those errors are upward.
+            # The lower median, since whatever disturbs an idle node adds power.
             idle = sorted(seen)[(len(seen) - 1) // 2]
             sample.idle_w = idle.node_w
         else:

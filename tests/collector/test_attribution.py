@@ -75,6 +75,17 @@ def test_energy_is_conserved_while_jobs_come_and_go(node):
     assert [sum(job.last for job in node.daemon.of_job(job_id)) for job_id in range(1, 8)] == [1] * 5 + [0] * 2
 
 
+def test_the_lag_after_a_job_is_not_taken_for_idle(node):
+    acpi_meter(node.sysfs.root, 900)
+    node.add_job(1, "0-7")
+    node.start().end_job(1)
+    node.run(41)
+    assert not node.report().HasField("idle_w")
+    acpi_meter(node.sysfs.root, 300)
+    node.run(30)
+    assert node.report().idle_w == 300
+
+
 def test_a_job_is_not_charged_for_the_time_before_it(node):
     node.start().run(7)
     node.add_job(1, "0-7", gpus="0,1")

@@ -81,6 +81,24 @@ def test_it_tells_systemd_and_sends_its_last_sample_at_shutdown(folder, daemon):
     assert [sample.node_w for sample in daemon.samples[heard:]] == [300]
 
 
+def test_a_daemon_that_never_answers_does_not_hold_up_shutdown(folder):
+    config = write_config(folder / "c.toml", scratch_settings(folder, report_s=0.1))
+    with socket.socket(socket.AF_UNIX) as mute:
+        mute.bind(str(folder / "daemon.sock"))
+        mute.listen()
+        with running_collector(config) as process, mute.accept()[0]:
+            process.terminate()
+            assert process.wait() == 0
+    assert list(folder.glob("state/n1/spool/*.spool"))
+
+
+def test_a_state_folder_that_others_can_write_is_refused(folder, capsys):
+    (folder / "state").mkdir()
+    (folder / "state").chmod(0o1777)
+    assert main(["restore-caps", "--config", str(write_config(folder / "c.toml", scratch_settings(folder)))]) == 1
+    assert "other users can write" in capsys.readouterr().err
+
+
 def test_it_imports_nothing_heavy():
     code = "import sys, hpcpower_collector.main; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -98,7 +98,7 @@ class Capper:
         problems: list[str] = []
         originals, ranges = self._survey([*holding.gpu_w, *holding.package_w], problems)
         if holding.power_w is None:
-            problems.append("the job's power is not measured, so its limits stay as they are")
+            problems.append("the job's power is not measured, so its limits are not adjusted")
             limits = {d: watts for d, (job, watts) in self._applied.items() if job == job_id and d in ranges}
         else:
             limits, state.expected_w = divide(target_w, holding.power_w, holding, ranges)
