@@ -11,16 +11,39 @@ from hpcpower.domain.hardware import Hardware
 from hpcpower.domain.job import RunKey
 
 HEAD_JOBS = 500  # as deep as Slurm's backfill looks by default
+# After this many jobs, half the doubt remains that a node can draw more than any has so far.
+CONVINCING_JOBS = 50
+HOT_JOBS = 10
+WIDE_NODES = 8
 
 
-def _rated(hardware: Hardware) -> bool:
-    return hardware.rated_node_w is not None or hardware.cpus is not None
+def spare_w(bounds_w: Iterable[float], room_w: float) -> float:
+    """What can be withheld while each job that fits the room still does, in the scheduler's whole watts."""
+    largest_w = max([each_w for each_w in bounds_w if each_w <= room_w], default=0.0)
+    return max(math.floor(room_w) - math.ceil(largest_w), 0.0)
+
+
+class _Seen:
+    """How hot one kind of node gets: the level that a few jobs have reached, so that one odd reading does not count."""
+
+    def __init__(self) -> None:
+        self.jobs = 0
+        self.hot_node_w = 0.0
+        self._hottest: dict[RunKey, float] = {}
+
+    def add(self, key: RunKey, node_w: float) -> None:
+        if node_w > self.hot_node_w or len(self._hottest) < HOT_JOBS:
+            hottest = self._hottest
+            hottest[key] = max(node_w, hottest.get(key, 0.0))
+            if len(hottest) > HOT_JOBS:
+                del hottest[min(hottest, key=hottest.__getitem__)]
+            self.hot_node_w = (min if len(hottest) == HOT_JOBS else max)(hottest.values())
 
 
 class Admission:
     """Predictions err together: an array that is hotter than its bound would fill every free watt with the error.
 
-    So until its first reading a job counts as `surprise` times its bound, and a large gap fills in a few steps.
+    So until its first reading a job counts as up to `surprise` times its bound, and a large gap fills in a few steps.
     """
 
     def __init__(self, control: ControlSettings) -> None:
@@ -28,16 +51,47 @@ class Admission:
         self._waiting: OrderedDict[RunKey, Tracked] = OrderedDict()
         self._unproven: OrderedDict[RunKey, tuple[float, float]] = OrderedDict()  # until when, and the watts at stake
         self._unproven_w = 0.0
-        self.measuring = False
+        self._seen: dict[Hardware, _Seen] = {}
+        self.wary = False  # jobs have been seen to rise so far that any may reach the hottest level
 
     def _stake_w(self, tracked: Tracked) -> float:
-        request, hardware = tracked.job.request, tracked.hardware
-        if _rated(hardware) and not self.measuring:
-            return 0.0  # without sensors, waiting would prove nothing
-        node_w = tracked.node_w(tracked.bound_w) * self._control.surprise
-        if _rated(hardware):
+        request, hardware, surprise = tracked.job.request, tracked.hardware, self._control.surprise
+        seen = self._seen.get(hardware)
+        node_w = math.inf if self.wary and seen else tracked.node_w(tracked.bound_w) * surprise
+        if hardware.rated_node_w is not None or hardware.cpus is not None:
+            if seen is None:
+                return 0.0  # without sensors, waiting would prove nothing
             node_w = min(node_w, hardware.peak_node_w(request))
+        if seen is not None:
+            doubt = CONVINCING_JOBS / (CONVINCING_JOBS + seen.jobs)
+            node_w = min(node_w, seen.hot_node_w * (1 + (surprise - 1) * doubt))
         return max(hardware.above_idle_w(request, node_w) - tracked.bound_w, 0.0)
+
+    @property
+    def measuring(self) -> bool:
+        return bool(self._seen)
+
+    def ceiling_w(self, tracked: Tracked) -> float:
+        hot_w = tracked.hardware.above_idle_w(tracked.job.request, self._seen[tracked.hardware].hot_node_w)
+        return max(hot_w, tracked.peak_w, tracked.reserve_w)
+
+    def widened_w(self, tracked: Tracked, bound_w: float, budget_w: float) -> float:
+        """A wide job starts in one step, and its error does not average out, so its bound includes the stake."""
+        request, seen = tracked.job.request, self._seen.get(tracked.hardware)
+        if request.nodes < WIDE_NODES or seen is None:
+            return bound_w
+        node_w = min(seen.hot_node_w, tracked.node_w(bound_w) * self._control.surprise)
+        # Caution alone must not make a job too large to run.
+        return max(bound_w, min(tracked.hardware.above_idle_w(request, node_w), budget_w / 2))
+
+    def measured(self, tracked: Tracked, node_w: float) -> float:
+        """Call before the job's entry takes the reading. Returns the stake that a first reading frees."""
+        seen = self._seen.get(tracked.hardware) or self._seen.setdefault(tracked.hardware, _Seen())
+        seen.add(tracked.job.key, node_w)
+        if tracked.measured_w is not None:
+            return 0.0
+        seen.jobs += 1
+        return self._proven(tracked.job.key)
 
     def queued(self, tracked: Tracked) -> None:
         self._waiting[tracked.job.key] = tracked
@@ -47,18 +101,19 @@ class Admission:
         self._unproven[tracked.job.key] = (since_s + self._control.stale_s, stake_w)
         self._unproven_w += stake_w
 
-    def proven(self, key: RunKey) -> None:
-        if entry := self._unproven.pop(key, None):
-            self._unproven_w = self._unproven_w - entry[1] if self._unproven else 0.0
+    def _proven(self, key: RunKey) -> float:
+        _, stake_w = self._unproven.pop(key, (0.0, 0.0))
+        self._unproven_w = self._unproven_w - stake_w if self._unproven else 0.0
+        return stake_w
 
     def left(self, key: RunKey) -> None:
         self._waiting.pop(key, None)
-        self.proven(key)
+        self._proven(key)
 
-    def head(self, keys: Sequence[RunKey] | None) -> Iterable[Tracked]:
+    def head(self, keys: Sequence[RunKey] | None) -> list[Tracked]:
         if keys is None:
-            return islice(self._waiting.values(), HEAD_JOBS)
-        return (self._waiting[key] for key in islice(keys, HEAD_JOBS) if key in self._waiting)
+            return list(islice(self._waiting.values(), HEAD_JOBS))
+        return list(filter(None, map(self._waiting.get, islice(keys, HEAD_JOBS))))
 
     def unproven_w(self, now_s: float) -> float:
         """The stake of the jobs that have started. One that stays silent is taken at its bound."""
@@ -66,22 +121,21 @@ class Admission:
             key, (until_s, _) = next(iter(self._unproven.items()))
             if until_s >= now_s:
                 break
-            self.proven(key)
+            self._proven(key)
         return max(self._unproven_w, 0.0)
 
-    def next_stake_w(self, head: Iterable[Tracked], free_w: float, usable_w: float) -> float:
-        """The stake of the jobs that would start next. It never keeps the first of them waiting."""
+    def next_stake_w(self, head: Sequence[Tracked], free_w: float, usable_w: float) -> float:
+        """The stake of the jobs that could start next. It leaves room to start, or plan for, any one of them."""
+        all_w = [tracked.bound_w for tracked in head]
         stake_w = bounds_w = 0.0
-        seen = 0
-        for tracked in head:
-            seen += 1
-            if tracked.bound_w > usable_w:
-                continue
-            left_w = free_w - bounds_w - stake_w
-            if tracked.bound_w > left_w:
-                return stake_w
+        for tracked in (tracked for tracked in head if tracked.bound_w <= free_w):
             bounds_w += tracked.bound_w
-            stake_w += min(self._stake_w(tracked), max(left_w - math.ceil(tracked.bound_w) - 1, 0.0))
-        if seen < len(self._waiting) and bounds_w:  # take the rest of the queue to be like its head
-            return free_w * stake_w / (bounds_w + stake_w)
-        return stake_w
+            stake_w += self._stake_w(tracked)
+            if bounds_w + stake_w >= free_w:
+                break
+        if not stake_w:
+            return 0.0
+        # Jobs behind the head are taken to be like it.
+        if bounds_w + stake_w >= free_w or len(head) < len(self._waiting):
+            stake_w = free_w * stake_w / (bounds_w + stake_w)
+        return min(stake_w, spare_w(all_w, free_w), spare_w(all_w, usable_w))

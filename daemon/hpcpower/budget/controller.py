@@ -3,19 +3,25 @@
 Totals change with each event, so a tick visits only the jobs that have fallen silent or are capped.
 """
 
+import bisect
 import heapq
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hpcpower.budget.admission import Admission
+from hpcpower.budget.admission import Admission, spare_w
 from hpcpower.budget.guard import Guard
 from hpcpower.budget.reservation import Tracked, bound_w, followed_w
 from hpcpower.budget.settings import ControlSettings
 from hpcpower.budget.shedding import Shed, Shedder
 from hpcpower.domain.job import MAX_PLAUSIBLE_NODE_W, JobState, RunKey
 from hpcpower.domain.reading import Reading
+
+# A reading further ahead of the last tick comes from a wrong clock, and would hide the true ones after it.
+CLOCK_SKEW_S = 60.0
+# A gap below this share of the budget is filled without a look at the queue; the least guard band covers it.
+SMALL_GAP = 0.005
 
 
 class Decision(NamedTuple):
@@ -38,8 +44,12 @@ class Controller:
         self._silences: list[tuple[float, int, Tracked]] = []  # a heap: when to check on each measured job
         self._serial = itertools.count()
         self._now_s = self._overdue_checked_s = -math.inf
-        self._overdue_w = 0.0
-        self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = self._raised_w = 0.0
+        self._budget_w = 0.0
+        self._overdue_w: list[float] = []  # the head's bounds that have waited long, ascending
+        self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = self._swing_w = self._headroom_w = (
+            0.0
+        )
+        self._raised_w = 0.0  # since the last tick
 
     def _count(self, tracked: Tracked, sign: int) -> None:
         self._reserved_w += sign * tracked.reserve_w
@@ -47,8 +57,10 @@ class Controller:
             self._reclaimed_w += sign * (tracked.bound_w - tracked.reserve_w)
         if tracked.measured_w is not None:
             self._measured_w += sign * tracked.measured_w
+            self._headroom_w += sign * (tracked.ceiling_w - tracked.reserve_w)
             if not tracked.throttled:
                 self._unused_w += sign * (tracked.reserve_w - tracked.measured_w)
+                self._swing_w += sign * (tracked.peak_w - tracked.measured_w)
 
     def remove(self, tracked: Tracked) -> None:
         key = tracked.job.key
@@ -61,6 +73,7 @@ class Controller:
         """Takes in a new job, or a change of state, request or prediction."""
         job = tracked.job
         new_bound_w = bound_w(job.request, tracked.prediction, tracked.hardware)
+        new_bound_w = self._admission.widened_w(tracked, new_bound_w, self._budget_w)
         if job.state is JobState.RUNNING and job.key in self.running:
             self._count(tracked, -1)
             if tracked.measured_w is None:
@@ -90,25 +103,29 @@ class Controller:
         job, time_s, stale_s = tracked.job, reading.time_s, self.control.stale_s
         if job.state is not JobState.RUNNING or not 0 <= reading.node_w <= MAX_PLAUSIBLE_NODE_W:
             return
-        if not (time_s > tracked.heard_s and time_s >= self._now_s - stale_s):
+        age_s = self._now_s - time_s if self._now_s > -math.inf else 0.0
+        if time_s <= tracked.heard_s or not -max(stale_s, CLOCK_SKEW_S) <= age_s <= stale_s:
             return
         power_w = level_w = tracked.hardware.above_idle_w(job.request, reading.node_w)
         if level_node_w > reading.node_w:
             level_w = tracked.hardware.above_idle_w(job.request, level_node_w)
         if tracked.measured_w is None:
-            check_s = min(time_s, self._now_s) + stale_s
-            heapq.heappush(self._silences, (check_s, next(self._serial), tracked))
-            self._admission.measuring = True
-            self._admission.proven(job.key)
+            heapq.heappush(self._silences, (time_s + stale_s, next(self._serial), tracked))
+        self._raised_w -= self._admission.measured(tracked, reading.node_w)
         self._count(tracked, -1)
         before_w = tracked.reserve_w
         tracked.throttled = reading.lower_bound or self._shedder.holds_down(job.key, power_w)
         if tracked.throttled:
             tracked.reserve_w = max(before_w, level_w)
         else:
-            tracked.falls_from_s = min(tracked.falls_from_s, time_s + self.control.settle_s)
+            if tracked.falls_from_s == math.inf:
+                # A reading is the mean since the start, unless there was silence in between.
+                since_s = tracked.heard_s if time_s - tracked.heard_s <= stale_s else time_s
+                tracked.falls_from_s = since_s + self.control.settle_s
             tracked.reserve_w = followed_w(tracked, level_w, time_s, self.control)
         tracked.measured_w, tracked.heard_s = power_w, time_s
+        tracked.peak_w = max(tracked.peak_w, power_w)
+        tracked.ceiling_w = self._admission.ceiling_w(tracked)
         self._raised_w += tracked.reserve_w - before_w
         self._count(tracked, 1)
 
@@ -118,27 +135,28 @@ class Controller:
             _, serial, tracked = heapq.heappop(self._silences)
             if tracked.measured_w is None or self.running.get(tracked.job.key) is not tracked:
                 continue
-            # A reading from the far future is a wrong clock, and must not keep a job measured.
-            if tracked.heard_s + stale_s >= now_s >= tracked.heard_s - stale_s:
+            if tracked.heard_s + stale_s >= now_s:
                 heapq.heappush(self._silences, (tracked.heard_s + stale_s, serial, tracked))
                 continue
             self._count(tracked, -1)
             tracked.reserve_w = max(tracked.reserve_w, tracked.bound_w)
             tracked.measured_w, tracked.throttled, tracked.falls_from_s = None, False, math.inf
-            tracked.heard_s = min(tracked.heard_s, now_s)
             self._count(tracked, 1)
 
     def tick(self, now_s: float, budget_w: float | None, head: Sequence[RunKey] | None) -> Decision:
         self.expire(now_s)
         if self.running:
             elapsed_s = min(max(now_s - self._now_s, 0.0), self.control.stale_s) if self._now_s > -math.inf else 0.0
-            self._guard.record(self._raised_w, self._unused_w, elapsed_s)
+            self._guard.record(self._raised_w, self._swing_w, self._unused_w, elapsed_s)
         else:
-            self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = 0.0
+            self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = self._swing_w = (
+                self._headroom_w
+            ) = 0.0
             self._guard.clear_debt()
         self._now_s, self._raised_w = now_s, 0.0
         if budget_w is not None:
             budget_w = max(budget_w, 0.0)
+        self._budget_w = budget_w or 0.0
         return Decision(
             self._guard_w(now_s, budget_w, head),
             max(self._measured_w, 0.0),
@@ -147,27 +165,31 @@ class Controller:
             self._shedder.decide(self.running, self._measured_w, budget_w, now_s),
         )
 
-    def _guard_w(self, now_s: float, budget_w: float | None, head: Sequence[RunKey] | None) -> float:
-        band_w, unproven_w = self._guard.band_w, self._admission.unproven_w(now_s)
+    def _guard_w(self, now_s: float, budget_w: float | None, keys: Sequence[RunKey] | None) -> float:
+        least_w = SMALL_GAP * self._budget_w if self._admission.measuring else 0.0
+        # However large an error was once, the jobs now running can rise no further than their ceilings.
+        learnt_w = self._guard.band_w + self._guard.swing_cover_w
+        self._admission.wary = self._guard.band_w > self._headroom_w
+        guard_w = min(learnt_w, max(self._headroom_w, 0.0)) + least_w + self._admission.unproven_w(now_s)
         if budget_w is None:
-            return band_w + unproven_w
-        # A scheduler neither starts nor plans for a job above the budget less the guard band, so the band gives way.
-        largest_w = self._largest_overdue_w(now_s, budget_w, head) if band_w or unproven_w else 0.0
-        most_w = max(math.floor(budget_w) - math.ceil(largest_w), 0.0)
-        band_w = min(band_w, most_w)
-        free_w = budget_w - self._reserved_w - band_w - unproven_w
-        next_w = self._admission.next_stake_w(self._admission.head(head), free_w, budget_w - band_w)
-        return min(band_w + unproven_w + next_w, most_w)
+            return guard_w
+        guard_w = min(guard_w, self._room_for_guard_w(now_s, budget_w, keys))
+        free_w = budget_w - self._reserved_w - guard_w
+        if free_w > SMALL_GAP * budget_w:
+            guard_w += self._admission.next_stake_w(self._admission.head(keys), free_w, budget_w - guard_w)
+        return guard_w
 
-    def _largest_overdue_w(self, now_s: float, budget_w: float, head: Sequence[RunKey] | None) -> float:
-        """The largest bound that fits the budget, among the head's jobs that have waited long enough."""
-        if self.running and 0 <= now_s - self._overdue_checked_s < self.control.large_job_wait_s / 10:
-            return self._overdue_w if self._overdue_w <= budget_w else 0.0
-        by_s = now_s - self.control.large_job_wait_s if self.running else math.inf
-        bounds_w = (tracked.bound_w for tracked in self._admission.head(head) if tracked.job.key.submit_s <= by_s)
-        self._overdue_w = max((each_w for each_w in bounds_w if each_w <= budget_w), default=0.0)
-        self._overdue_checked_s = now_s if self.running else -math.inf
-        return self._overdue_w
+    def _room_for_guard_w(self, now_s: float, budget_w: float, keys: Sequence[RunKey] | None) -> float:
+        """A scheduler neither starts nor plans for a job above the budget less the guard band, which so gives way."""
+        if not self.running:
+            return spare_w((tracked.bound_w for tracked in self._admission.head(keys)), budget_w)
+        wait_s = self.control.large_job_wait_s
+        if not 0 <= now_s - self._overdue_checked_s < wait_s / 10:
+            head = self._admission.head(keys)
+            self._overdue_w = sorted(each.bound_w for each in head if each.job.key.submit_s <= now_s - wait_s)
+            self._overdue_checked_s = now_s
+        fitting = bisect.bisect(self._overdue_w, budget_w)
+        return spare_w(self._overdue_w[max(fitting - 1, 0) : fitting], budget_w)
 
     def state(self) -> dict[str, Any]:
         return self._guard.state()

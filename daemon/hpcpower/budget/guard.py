@@ -8,7 +8,8 @@ from hpcpower.budget.settings import ControlSettings
 
 BIN_RATIO = 1.05
 # A record is broken sooner or later, and the quantile of a short history is its record.
-MARGIN = 1.25
+MARGIN = 1.1
+YOUTH_S = 86400.0
 
 
 class Guard:
@@ -21,16 +22,23 @@ class Guard:
 
     def __init__(self, control: ControlSettings) -> None:
         self._control = control
-        self._debt_w = self._overshoot_w = 0.0
+        self._debt_w = self._overshoot_w = self.swing_cover_w = 0.0
         self._seconds: dict[int, float] = {}  # time spent at each size of overshoot, in bins of equal ratio
         self._total_s = 0.0
         self._unforgotten_s = 0.0
         self.band_w = 0.0
 
-    def record(self, raised_w: float, unused_w: float, elapsed_s: float) -> None:
-        """`raised_w` is the net change of reservations from readings and ends since the last call."""
-        self._debt_w = max(self._debt_w + raised_w, 0.0)
-        lasted_w, self._overshoot_w = self._overshoot_w, self._debt_w - unused_w
+    def record(self, raised_w: float, swing_w: float, unused_w: float, elapsed_s: float) -> None:
+        """`raised_w` is the net change of reservations from readings and ends since the last call.
+
+        `swing_w` is how far jobs are below their own highest readings, and `unused_w` below their reservations.
+        """
+        # Until errors have been observed for a while, much of what jobs drew before is expected to come back.
+        share = self._control.swing_cover * YOUTH_S / (YOUTH_S + self._total_s)
+        cover_w = max(share * swing_w - unused_w, 0.0)
+        self._debt_w = max(self._debt_w + raised_w + cover_w - self.swing_cover_w, 0.0)
+        self.swing_cover_w = cover_w
+        lasted_w, self._overshoot_w = self._overshoot_w, self._debt_w - unused_w - cover_w
         self._total_s += elapsed_s
         self._unforgotten_s += elapsed_s
         if lasted_w >= 1:
@@ -42,7 +50,7 @@ class Guard:
             self._resize()
 
     def clear_debt(self) -> None:
-        self._debt_w = self._overshoot_w = 0.0
+        self._debt_w = self._overshoot_w = self.swing_cover_w = 0.0
 
     def _forget(self) -> None:
         kept = math.exp2(-self._unforgotten_s / self._control.guard_half_life_s)

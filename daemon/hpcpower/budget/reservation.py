@@ -30,6 +30,8 @@ class Tracked:
     bound_w: float = 0.0
     reserve_w: float = 0.0
     measured_w: float | None = None  # None while unmeasured or silent
+    peak_w: float = 0.0  # the highest reading
+    ceiling_w: float = 0.0  # the most that a measured job can be expected to rise to
     throttled: bool = False  # `measured_w` is a lower bound
     heard_s: float = -math.inf  # the latest reading, start or resumption; nothing older counts
     falls_from_s: float = math.inf  # when the reservation may begin to fall

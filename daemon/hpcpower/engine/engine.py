@@ -51,7 +51,7 @@ class Engine:
         if before.state is JobState.PENDING and job.state is not JobState.PENDING:
             tracked.prediction = self.learner.started(job, now_s, hardware)
         elif before.request != job.request:
-            tracked.prediction = self.learner.predictor.predict(job.request, now_s, hardware)
+            tracked.prediction = self.learner.predict(job.request, now_s, hardware, job.key.submit_s)
         self._controller.update(tracked, now_s)
         return tracked
 
@@ -72,10 +72,11 @@ class Engine:
         tracked = self.active[key]
         hardware = self.machine.hardware(tracked.job.request.partition)
         fresh = self.learner.reconsidered(tracked.job, tracked.prediction, now_s, hardware)
+        before_w, tracked.hardware = tracked.bound_w, hardware
         if fresh is not None:
-            tracked.prediction, tracked.hardware = fresh, hardware
-            self._controller.update(tracked, now_s)
-        return fresh is not None
+            tracked.prediction = fresh
+        self._controller.update(tracked, now_s)
+        return fresh is not None or tracked.bound_w != before_w
 
     def tick(self, now_s: float, jobs_budget_w: float | None, head: Sequence[RunKey] | None = None) -> Decision:
         """Call every few seconds, with the watts that jobs may draw above idle; None only learns.
