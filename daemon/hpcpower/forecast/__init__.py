@@ -1,0 +1,1 @@
+"""Forecasts of running jobs, the system, GPUs and node load."""
