@@ -54,6 +54,7 @@ def reader_options(function: Callable[..., None]) -> Callable[..., None]:
     @click.option("--timezone", help="The zone of times that name none, such as Europe/Rome.")
     @click.option("--day-first/--month-first", default=None, help="How to read a date such as 01/02/2026.")
     @click.option("--cluster", help="The cluster's name, where the file has none.")
+    @click.option("--all-jobs", is_flag=True, help="The sacct dump leaves out no job that ran on its nodes.")
     @functools.wraps(function)
     def wrapped(
         *,
@@ -63,6 +64,7 @@ def reader_options(function: Callable[..., None]) -> Callable[..., None]:
         timezone: str | None,
         day_first: bool | None,
         cluster: str | None,
+        all_jobs: bool,
         **rest: Any,
     ) -> None:
         if bad := [pair for pair in mapping if "=" not in pair]:
@@ -74,6 +76,7 @@ def reader_options(function: Callable[..., None]) -> Callable[..., None]:
             "timezone": timezone,
             "day_first": day_first,
             "cluster": cluster,
+            "all_jobs": all_jobs,
         }
         function(reading={name: value for name, value in given.items() if value is not None}, **rest)
 

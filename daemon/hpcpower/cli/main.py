@@ -38,9 +38,8 @@ class LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except HpcpowerError as error:
-            failure = click.ClickException(str(error))
-            failure.exit_code = EXIT_CODES.get(type(error), 1)
-            raise failure from error
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(next((code for kind, code in EXIT_CODES.items() if isinstance(error, kind)), 1))
 
 
 @click.group(
@@ -48,12 +47,18 @@ class LazyGroup(click.Group):
     modules={
         "budget": "budget",
         "demo": "demo",
+        "disable": "disable",
+        "enable": "enable",
+        "explain": "explain",
         "import": "import_jobs",
         "job": "job",
         "jobs": "jobs",
+        "nodes": "nodes",
         "predict": "predict",
+        "simulate": "simulate",
         "status": "status",
         "train": "train",
+        "watchdog": "watchdog",
     },
 )
 @click.version_option(package_name="hpcpower")

@@ -11,6 +11,7 @@ class QueuedJob(NamedTuple):
 
     job: Job
     node_job_id: str = ""  # the id by which its nodes know it
+    partitions: tuple[str, ...] = ()  # while it waits it may name several
     address: str = ""  # names this record and no other in an update
     comment: str = ""  # the field that holds our note
     licences: Mapping[str, int] = {}  # ours and others'
@@ -18,7 +19,7 @@ class QueuedJob(NamedTuple):
     leader_id: str = ""  # of a heterogeneous job, in its other components
     tasks: int = 1
     allocated_cpus: int = 0
-    constrained: bool = False  # its owner chose node features
+    nodes: tuple[str, ...] = ()
     priority: float = 0
     reason: str = ""
     waits_for_watts: bool = False
@@ -48,7 +49,6 @@ class JobChange(NamedTuple):
     queued: QueuedJob
     licences: Mapping[str, int] | None = None  # the whole new set
     comment: str | None = None
-    prefer: str | None = None
 
 
 class Accounted(NamedTuple):
@@ -57,3 +57,5 @@ class Accounted(NamedTuple):
     job: Job
     energy_j: float | None = None
     comment: str = ""
+    # It began before the runs that we know of, so its label holds only if it asked for whole nodes.
+    may_have_shared: bool = False

@@ -19,6 +19,8 @@ class Partition:
     default_mem_per_cpu_mb: int | None = None
     default_mem_per_node_mb: int | None = None
     exclusive: bool = False
+    # By node feature: how many of its largest nodes have it.
+    features: Mapping[str, int] = field(default_factory=dict)
     preempts: frozenset[str] = frozenset()  # partitions whose jobs give way to this one's
 
 
@@ -49,3 +51,8 @@ class NodeState(NamedTuple):
     powered: bool
     free_cpus: int
     busy_cpus: int
+
+
+class Survey(NamedTuple):
+    site: Site
+    nodes: Mapping[str, NodeState]

@@ -1,0 +1,225 @@
+"""The daemon's round: look at the scheduler, learn, decide, act."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+import structlog
+
+from hpcpower.app import housekeeping, models
+from hpcpower.app.allowance import measured_idle_w
+from hpcpower.app.annotate import Surroundings
+from hpcpower.app.claims import head_of, in_order
+from hpcpower.app.core import Core, MeasuredIdle
+from hpcpower.app.enforcement import Enforcer
+from hpcpower.app.flags import flag_jobs
+from hpcpower.app.ingest import Ingest
+from hpcpower.app.notes import stale_notes
+from hpcpower.app.outcomes import Outcomes
+from hpcpower.app.tracking import Tracker
+from hpcpower.budget.preemption import may_preempt
+from hpcpower.domain.job import JobState, RunKey
+from hpcpower.domain.reading import Reading
+from hpcpower.domain.submission import Submitted
+from hpcpower.predict.predictor import Predictor
+from hpcpower.predict.updates import Update
+from hpcpower.schedulers.base import Scheduler
+
+POLLS_PER_SURVEY = 6
+HOUSEKEEPING_S = 600
+IDLE_CHANGE = 0.05
+
+Result = TypeVar("Result")
+
+log = structlog.get_logger()
+
+
+class Replica(Protocol):
+    """The process that answers submissions, from its own copy of the predictor."""
+
+    def replace(self, predictor: Predictor, around: Surroundings) -> None: ...
+
+    def send(self, update: Update | Surroundings) -> None: ...
+
+    def submissions(self) -> Sequence[Submitted]: ...
+
+
+class Apart(Protocol):
+    """Runs work in the trainer's process, where the store can be read but not written."""
+
+    def __call__(self, work: Callable[[Core], Result], /) -> Result: ...
+
+
+class Live:
+    def __init__(self, core: Core, scheduler: Scheduler | None, replica: Replica, apart: Apart) -> None:
+        self._core = core
+        self._scheduler = scheduler
+        self._replica = replica
+        self._apart = apart
+        self._training = threading.RLock()
+        self._rounds = 0
+        self._tidied_s = -math.inf
+        self._around: Surroundings | None = None
+        self._submitted: list[Submitted] = []
+        # One round at a time. Take it before `core.lock`, never after.
+        self.turn = threading.RLock()
+        self.started_s = core.clock()
+        self.ingest = Ingest(core)
+        self.outcomes = Outcomes(core, self.ingest)
+        self.tracker = Tracker(core, self.outcomes)
+        self.enforcer = Enforcer(core)
+        self.readings: dict[RunKey, Reading] = {}
+        core.live = self
+
+    def start(self) -> None:
+        with self._core.lock:
+            self._core.engine.learner.on_update = self._replica.send
+            self.publish()
+
+    def publish(self) -> None:
+        """Gives the replica the whole predictor."""
+        with self._core.lock:
+            self._around = models.surroundings(self._core)
+            self._replica.replace(self._core.engine.learner.predictor, self._around)
+
+    def reload(self) -> None:
+        """Takes the stored history and model into use. Reservations and the guard band carry on."""
+        core = self._core
+        with self.turn:
+            learner = models.restore_learner(core)
+            with core.lock:
+                for tracked in core.engine.active.values():
+                    learner.follow(tracked.job, start_s=tracked.job.start_s)
+                core.engine.learner = learner
+                self.start()
+
+    def round(self, *, survey: bool = False) -> None:
+        core = self._core
+        with self.turn:
+            seen = False
+            with core.attempt("scheduler"):
+                self._look(survey)
+                seen = True
+            with core.attempt("labels"):
+                self._learn()
+            with core.attempt("budget"):
+                self._control(act=seen)
+            with core.attempt("store"):
+                self.keep_submissions()
+                self.tracker.flush()
+                if abs(core.clock() - self._tidied_s) > HOUSEKEEPING_S:
+                    housekeeping.tidy(core)
+                    self._tidied_s = core.clock()
+            self._rounds += 1
+
+    def keep_submissions(self) -> None:
+        self._submitted += self._replica.submissions()
+        taken, self._submitted = self._submitted, []
+        self._core.store.submissions.add(taken)
+
+    def _look(self, survey: bool) -> None:
+        core, scheduler = self._core, self._scheduler
+        if scheduler is None:
+            return
+        # Preemption is decided by which CPUs are free now.
+        urgent = any(w.queued.job.start_s is None and may_preempt(w.queued, core.site) for w in core.watched.values())
+        if survey or urgent or not core.node_states or self._rounds % POLLS_PER_SURVEY == 0:
+            self._survey(scheduler)
+        core.totals = scheduler.totals()
+        queue = scheduler.queue(core.site)
+        # After the queue, so that every job in it has its submission here.
+        with core.attempt("submissions"):
+            self.keep_submissions()
+        self.tracker.update(queue, core.clock())
+
+    def _survey(self, scheduler: Scheduler) -> None:
+        core = self._core
+        site, states = scheduler.survey()
+        idle_w = dict(core.measured_idle.node_w)
+        for name, partition in site.partitions.items():
+            found_w = measured_idle_w(partition.nodes, self.ingest.nodes)
+            if found_w is not None and abs(found_w - idle_w.get(name, 0.0)) > IDLE_CHANGE * found_w:
+                idle_w[name] = found_w
+        with core.lock:
+            core.node_states = states
+            if (site, idle_w) == (core.site, core.measured_idle.node_w):
+                return
+            core.site, core.measured_idle = site, MeasuredIdle(idle_w)
+            core.machine = core.engine.machine = core.describe_machine()
+            for key in core.watched:
+                core.engine.observe(core.engine.active[key].job, core.clock())
+        with core.attempt("store"):
+            core.store.documents.put("site", site)
+            core.store.documents.put("idle", core.measured_idle)
+
+    def _learn(self) -> None:
+        core = self._core
+        if self._scheduler:
+            with core.attempt("accounting"):
+                self.outcomes.read_accounting(self._scheduler, core.clock())
+        self.outcomes.settle(core.clock())
+
+    def _control(self, *, act: bool) -> None:
+        core, now_s = self._core, self._core.clock()
+        with core.lock:
+            if (around := models.surroundings(core)) != self._around:
+                self._around = around
+                self._replica.send(around)
+            self._measure(now_s)
+            head = head_of(core, in_order(core)[1])
+            for queued in head:
+                if core.engine.reconsider(queued.job.key, now_s):
+                    self.tracker.changed(queued.job.key)
+            plan = self.enforcer.decide(now_s)
+            self.ingest.caps = self.enforcer.caps(plan, now_s)
+            for key in flag_jobs(core, plan, self.readings, self.ingest):
+                self.tracker.changed(key)
+            notes = stale_notes(core, plan.claims)
+        if act and self._scheduler:
+            self.enforcer.apply(self._scheduler, plan, now_s)
+            self.enforcer.change(self._scheduler, notes)
+
+    def _measure(self, now_s: float) -> None:
+        core = self._core
+        running = {
+            w.queued.node_job_id: w.queued.job for w in core.watched.values() if w.queued.job.state is JobState.RUNNING
+        }
+        self.readings = {job.key: self.readings[job.key] for job in running.values() if job.key in self.readings}
+        nodes_of = {node_job_id: job.request.nodes for node_job_id, job in running.items()}
+        for node_job_id, reading in self.ingest.readings(nodes_of, now_s).items():
+            self.readings[running[node_job_id].key] = reading
+            core.engine.measure(running[node_job_id].key, reading)
+
+    def apart(self, work: Callable[[Core], Result]) -> Result:
+        """One piece of work at a time, so that training never takes more than one core."""
+        with self._training:
+            return self._apart(work)
+
+    def train_if_due(self) -> None:
+        core = self._core
+        with self._training:
+            with core.lock:
+                due = core.engine.learner.refit_due(core.clock())
+            if due:
+                with core.attempt("refit"):
+                    self.refit()
+
+    def refit(self) -> models.Trained:
+        """Returns when the trainer's process has finished."""
+        core = self._core
+        with self._training:
+            with core.lock:
+                core.engine.learner.refit_started(core.clock())
+            trained = self.apart(models.fit)
+            models.install(core, trained)
+            log.info("refit", installed=trained.model is not None, jobs=trained.jobs, reason=trained.reason)
+            return trained
+
+    def stop(self) -> None:
+        core = self._core
+        with self.turn, core.attempt("store"):
+            self.keep_submissions()
+            self.tracker.flush()
+            self.outcomes.settle(core.clock())
+            core.store.documents.put("guard", core.engine.guard_state())

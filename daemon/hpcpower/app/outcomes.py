@@ -1,0 +1,179 @@
+"""Gives each ended job its label, from collectors or else from accounting, and then tells the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hpcpower.app.core import Core
+from hpcpower.app.ingest import Ingest
+from hpcpower.domain.curve import Curve
+from hpcpower.domain.job import Job, RunKey
+from hpcpower.domain.note import read_note
+from hpcpower.domain.queue import Accounted
+from hpcpower.engine.curves import Measured, measure
+from hpcpower.formats.slurm_fields import expand_nodes
+from hpcpower.schedulers.base import Scheduler
+from hpcpower.store.jobs import Record
+
+AWAITING = "awaiting-label"
+ACCOUNTING_WAIT_S = 300
+# Records reach accounting a little late. After an outage it is read in steps, never all at once.
+ACCOUNTING_OVERLAP_S = 120
+ACCOUNTING_STEP_S = 3 * 3600
+# A job's processes can linger; a requeued run under the same id starts later than this.
+LINGER_S = 100
+# A collector that was heard this long before a job began is expected to report on it.
+COLLECTOR_MEMORY_S = 86400
+
+
+@dataclass(slots=True)
+class _Ending:
+    record: Record
+    noticed_s: float
+    saved: bool = False
+    accounted: Accounted | None = None
+    measured: Measured | None = None
+
+
+@dataclass(frozen=True)
+class _Cursor:
+    read_until_s: int
+
+
+def window_span(record: Record, window_s: int, now_s: float) -> tuple[str, float, float]:
+    job = record.job
+    return record.node_job_id, (job.start_s or job.key.submit_s) - window_s - 2, (job.end_s or now_s) + LINGER_S
+
+
+class Outcomes:
+    def __init__(self, core: Core, ingest: Ingest) -> None:
+        self._core = core
+        self._ingest = ingest
+        now_s = core.clock()
+        self._cursor = core.store.documents.get("accounting", _Cursor) or _Cursor(int(now_s))
+        self._asked_s = -float("inf")
+        waiting = core.store.jobs.flagged_since(AWAITING, now_s - 30 * 86400)
+        self._ending = {record.job.key: _Ending(record, now_s, saved=True) for record in waiting}
+
+    def ended(self, record: Record) -> None:
+        self._ending[record.job.key] = _Ending(record, self._core.clock())
+
+    def withdraw(self, key: RunKey) -> None:
+        """The job is in the queue after all."""
+        self._ending.pop(key, None)
+
+    def read_accounting(self, scheduler: Scheduler, now_s: float) -> None:
+        core = self._core
+        if not core.site.accounting or 0 <= now_s - self._asked_s < core.config.scheduler.accounting_interval_s:
+            return
+        self._asked_s = now_s
+        read_until_s = min(self._cursor.read_until_s, int(now_s))
+        awaited = (each.record.job for each in self._ending.values() if each.accounted is None)
+        since_s = min([read_until_s, *(job.end_s or 0 for job in awaited if job.start_s)]) - ACCOUNTING_OVERLAP_S
+        until_s = min(int(now_s), read_until_s + ACCOUNTING_STEP_S)
+        unseen = []
+        for accounted in scheduler.finished(max(since_s, read_until_s - ACCOUNTING_STEP_S), until_s):
+            if ending := self._ending.get(accounted.job.key):
+                ending.accounted = accounted
+            elif accounted.job.key not in core.watched:
+                unseen.append(accounted)
+        self._add_unseen(unseen, now_s)
+        self._cursor = _Cursor(until_s)
+        core.store.documents.put("accounting", self._cursor)
+
+    def _add_unseen(self, runs: Sequence[Accounted], now_s: float) -> None:
+        """Jobs that came and went while the daemon was down."""
+        store = self._core.store
+        known = store.jobs.get([each.job.key for each in runs])
+        runs = [each for each in runs if each.job.key not in known]
+        notes = [read_note(each.comment) for each in runs]
+        asked = store.submissions.requests({note.token for note in notes if note})
+        jobs = []
+        for accounted, note in zip(runs, notes, strict=True):
+            job, request = accounted.job, asked.get(note.token) if note else None
+            if request and request.user == job.request.user:
+                job = job._replace(request=request._replace(nodes=job.request.nodes, partition=job.request.partition))
+            jobs.append(self._with_accounting(job, accounted))
+        news = store.jobs.add_finished(jobs) if jobs else []
+        with self._core.lock:
+            for job in sorted(news, key=lambda job: job.end_s or 0):
+                self._core.engine.observe(job, now_s)
+
+    def _with_accounting(self, job: Job, accounted: Accounted) -> Job:
+        whole_nodes = self._core.machine.hardware(job.request.partition).share(job.request) == 1
+        label = accounted.job.label if whole_nodes or not accounted.may_have_shared else None
+        times = accounted.job
+        return job._replace(start_s=times.start_s, end_s=times.end_s, node_list=times.node_list, label=label)
+
+    def settle(self, now_s: float) -> None:
+        """Stores each job whose label has come, or will not come."""
+        core, window_s = self._core, self._core.config.telemetry.window_s
+        stored_ids = self._ingest.take_stored_ids()
+        done: list[tuple[Record, Curve | None]] = []
+        waiting = []
+        for ending in self._ending.values():
+            record = self._record(ending)
+            if record.job.start_s is not None and (ending.measured is None or record.node_job_id in stored_ids):
+                sums = core.store.curves.windows(*window_span(record, window_s, now_s))
+                ending.measured = measure(record.job, sums, window_s)
+            if not self._awaits(ending, record.job, now_s):
+                done.append(self._final(ending, record))
+            elif not ending.saved:
+                waiting.append(ending)
+        core.store.jobs.save(each.record._replace(flags=each.record.flags | {AWAITING}) for each in waiting)
+        for ending in waiting:
+            ending.saved = True
+        self._finish(done, now_s)
+
+    def _record(self, ending: _Ending) -> Record:
+        record, accounted = ending.record, ending.accounted
+        if accounted is None:
+            return record
+        job = self._with_accounting(record.job, accounted)
+        energy_j = accounted.energy_j if job.label else None
+        return record._replace(job=job, energy_j=energy_j, flags=record.flags - {"end-unseen"})
+
+    def _awaits(self, ending: _Ending, job: Job, now_s: float) -> bool:
+        waited_s, measured = now_s - ending.noticed_s, ending.measured
+        unseen = "end-unseen" in ending.record.flags
+        if job.key.job_id.endswith("_[]") or (job.start_s is None and not unseen):
+            return False
+        if measured and measured.label and not unseen:
+            return False
+        if self._core.site.accounting and ending.accounted is None:
+            behind = self._cursor.read_until_s < ending.noticed_s
+            if waited_s < ACCOUNTING_WAIT_S or (behind and waited_s < self._core.config.telemetry.label_wait_s):
+                return True
+        if measured is None or measured.complete or waited_s >= self._core.config.telemetry.label_wait_s:
+            return False
+        since_s = (job.start_s or 0) - COLLECTOR_MEMORY_S
+        reports = map(self._ingest.nodes.get, expand_nodes(job.node_list))
+        return any(report and report.heard_s >= since_s for report in reports)
+
+    def _final(self, ending: _Ending, record: Record) -> tuple[Record, Curve | None]:
+        job, measured, flags = record.job, ending.measured, record.flags - {AWAITING}
+        curve = measured and measured.curve
+        if "end-unseen" in flags and measured and curve and measured.complete:
+            job = job._replace(end_s=min(job.end_s or 0, curve.start_s + curve.step_s * len(curve.node_w)))
+            window_s = self._core.config.telemetry.window_s
+            # Its curve's last window is open at the end, so that much of it need not have been heard.
+            heard = job._replace(end_s=(job.end_s or 0) - window_s)
+            measured = measure(heard, self._core.store.curves.windows(*window_span(record, window_s, 0)), window_s)
+        elif "end-unseen" in flags:
+            job = job._replace(start_s=None)  # a made-up run time would be learnt
+        if measured and measured.doubt:
+            flags |= {measured.doubt}
+        if measured and (measured.label or measured.doubt == "mostly-held" or not job.label):
+            job, record = job._replace(label=measured.label), record._replace(energy_j=measured.energy_j)
+        return record._replace(job=job, flags=flags), curve
+
+    def _finish(self, done: Sequence[tuple[Record, Curve | None]], now_s: float) -> None:
+        core, window_s = self._core, self._core.config.telemetry.window_s
+        # What is left of an array is no run: its last task has taken its place.
+        rests: list[RunKey] = [record.job.key for record, _ in done if record.job.key.job_id.endswith("_[]")]
+        core.store.jobs.delete(rests)
+        core.store.jobs.save(record for record, _ in done if record.job.key not in rests)
+        core.store.curves.close([(r.job.key, curve, window_span(r, window_s, now_s)) for r, curve in done if curve])
+        with core.lock:
+            for record, _ in sorted(done, key=lambda each: each[0].job.end_s or 0):
+                del self._ending[record.job.key]
+                core.engine.observe(record.job, now_s)

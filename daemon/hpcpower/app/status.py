@@ -1,0 +1,96 @@
+"""The daemon at a glance, and its nodes. This loads no model."""
+
+import dataclasses
+from collections import Counter
+from importlib.metadata import version
+
+from hpcpower.app.caller import Caller
+from hpcpower.app.core import Core, ModelInfo
+from hpcpower.domain.budget import WHOLE_MACHINE, Mode
+from hpcpower.domain.errors import UnavailableError
+from hpcpower.domain.job import JobState
+from hpcpower_proto.v1 import admin_pb2 as pb
+from hpcpower_proto.v1.telemetry_pb2 import POWER_SCOPE_NODE
+
+
+def model_info(core: Core) -> pb.ModelInfo | None:
+    info = core.store.documents.get("model", ModelInfo)
+    return pb.ModelInfo(**dataclasses.asdict(info)) if info and core.folder.model.exists() else None
+
+
+def status(core: Core, _request: pb.StatusRequest, caller: Caller) -> pb.StatusReply:
+    counts, disabled = core.store.jobs.counts(), core.folder.disabled.exists()
+    modes = {
+        core.budget.mode_of(name)
+        for name in core.site.partitions or [""]
+        if name != core.config.budget.holder_partition
+    }
+    reply = pb.StatusReply(
+        version=version("hpcpower"),
+        daemon_running=core.live is not None,
+        cluster=core.site.cluster,
+        scheduler=f"{core.config.scheduler.kind} {core.site.version}".strip(),
+        stored_jobs=counts.jobs,
+        labelled_jobs=counts.labelled,
+        model=model_info(core),
+        budget_w=core.budget.watts.get(WHOLE_MACHINE),
+        mode="disabled" if disabled else ", ".join(mode for mode in Mode if mode in modes),
+        problems=sorted(core.problems.copy().values()) if caller.admin else [],
+    )
+    if live := core.live:
+        with core.lock:
+            states: Counter[JobState] = Counter()
+            for watched in core.watched.values():
+                states[watched.queued.job.state] += watched.queued.tasks
+            jobs, mape_pct, coverage = core.engine.learner.accuracy()
+        since_s = core.clock() - core.config.control.stale_s
+        fresh = [
+            report.sample
+            for report in live.ingest.nodes.copy().values()
+            if report.sample and report.sample_s >= since_s
+        ]
+        whole_w = [sample.node_w for sample in fresh if sample.scope == POWER_SCOPE_NODE]
+        reply.MergeFrom(
+            pb.StatusReply(
+                started_s=live.started_s,
+                polled_s=live.tracker.polled_s,
+                pending_jobs=states[JobState.PENDING],
+                running_jobs=states[JobState.RUNNING],
+                accuracy=pb.Accuracy(jobs=jobs, mape_pct=mape_pct, bound_coverage=coverage) if jobs else None,
+                reporting_nodes=len(fresh),
+                measured_w=sum(whole_w) if whole_w else None,
+            )
+        )
+    return reply
+
+
+def list_nodes(core: Core, _query: pb.NodeQuery, caller: Caller) -> pb.NodeList:
+    caller.require_admin()
+    if core.live is None:
+        raise UnavailableError("only a running daemon knows what the nodes report; start hpcpowerd")
+    from hpcpower.app.ingest import SCOPES
+
+    reports, since_s = core.live.ingest.nodes.copy(), core.clock() - core.config.control.stale_s
+    with core.lock:
+        job_ids = {
+            watched.queued.node_job_id: key.job_id for key, watched in core.watched.items() if watched.queued.nodes
+        }
+    nodes = []
+    for name in sorted({*core.node_states, *reports}):
+        node = pb.Node(name=name, stale=True)
+        if report := reports.get(name):
+            node = pb.Node(
+                name=name,
+                heard_s=report.heard_s,
+                stale=report.sample_s < since_s,
+                sensors=report.sensors,
+                problems=report.problems,
+                clock_offset_s=report.clock_offset_s,
+            )
+            if (sample := report.sample) and not node.stale:
+                node.scope, node.gpus = SCOPES.get(sample.scope, ""), len(sample.gpus)
+                node.jobs.extend(job_ids[job.job_id] for job in sample.jobs if job.job_id in job_ids)
+                if sample.HasField("node_w"):
+                    node.power_w = sample.node_w
+        nodes.append(node)
+    return pb.NodeList(nodes=nodes)

@@ -1,0 +1,1 @@
+"""Slurm, through its command-line programs, whose text output has outlasted every JSON schema."""

@@ -1,0 +1,95 @@
+"""The submit process: answers the plugin from a copy of the predictor, and touches no database."""
+
+import gc
+import sys
+import threading
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+
+from hpcpower.app.annotate import Surroundings, annotate
+from hpcpower.domain.errors import HpcpowerError
+from hpcpower.domain.submission import Submitted
+from hpcpower.predict.predictor import Predictor
+from hpcpower.service.children import pipe_to_core
+from hpcpower.service.sockets import add_health, listen
+from hpcpower_proto.v1 import submit_pb2, submit_pb2_grpc
+
+MAX_REQUEST_BYTES = 2**20
+MAX_UNCOLLECTED = 200_000
+# Submissions go to core in small parts, since pickling one holds the interpreter.
+SUBMISSIONS_PER_PART = 50
+COLLECT = "collect"
+RETIRE = "retire"
+
+
+class Start(NamedTuple):
+    predictor: Predictor
+    around: Surroundings
+    socket: Path
+    gid: int | None
+
+
+class Submit(submit_pb2_grpc.SubmitServicer):
+    def __init__(self, predictor: Predictor, around: Surroundings) -> None:
+        self.predictor, self.around = predictor, around
+        self.lock = threading.Lock()
+        self.submitted: deque[Submitted] = deque(maxlen=MAX_UNCOLLECTED)
+
+    def Annotate(self, request: submit_pb2.Submission, context: grpc.ServicerContext) -> submit_pb2.Annotation:
+        with self.lock:
+            annotation, submitted = annotate(request, self.predictor, self.around, time.time())
+        self.submitted.append(submitted)
+        return annotation
+
+
+def new_server(servicer: submit_pb2_grpc.SubmitServicer) -> grpc.Server:
+    """One worker: the scheduler's calls are serial, and a warm thread answers soonest."""
+    server = grpc.server(ThreadPoolExecutor(1), options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)])
+    submit_pb2_grpc.add_SubmitServicer_to_server(servicer, server)
+    add_health(server, "Submit")
+    return server
+
+
+def _follow(pipe: Connection, servicer: Submit, server: grpc.Server) -> None:
+    while True:
+        message = pipe.recv()
+        if isinstance(message, Surroundings):
+            servicer.around = message
+        elif isinstance(message, str):
+            if message == RETIRE:
+                server.stop(grace=1).wait()
+            left = len(servicer.submitted)
+            for at in range(0, left, SUBMISSIONS_PER_PART):
+                pipe.send([servicer.submitted.popleft() for _ in range(min(SUBMISSIONS_PER_PART, left - at))])
+            pipe.send([])
+        else:
+            with servicer.lock:
+                servicer.predictor.apply(message)
+
+
+def main() -> None:
+    pipe = pipe_to_core()
+    sys.setswitchinterval(0.0002)
+    try:
+        start: Start = pipe.recv()
+        servicer = Submit(start.predictor, start.around)
+        annotate(submit_pb2.Submission(), start.predictor, start.around, time.time())  # warms every cache
+        # A full collection over the history would stall a submission past its deadline.
+        gc.freeze()
+        gc.set_threshold(700, 10, 10**9)
+        server = new_server(servicer)
+        try:
+            listen(server, start.socket, start.gid)
+        except HpcpowerError as error:
+            pipe.send(error)
+            return
+        pipe.send(None)
+        _follow(pipe, servicer, server)
+    except (EOFError, ConnectionError):
+        return
