@@ -1,5 +1,6 @@
 """Windows over many series of different lengths."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,6 +20,12 @@ class Series:
         self.values: Array = np.concatenate(parts, dtype=np.float32) if len(parts) else np.empty(0, np.float32)
         self.owner = np.repeat(np.arange(len(parts)), self.lengths)
         self.position = np.arange(len(self.values)) - self.starts[self.owner]
+
+    def channel(self, index: int) -> "Series":
+        """A view of one channel."""
+        view = copy.copy(self)
+        view.values = self.values[:, index]
+        return view
 
     def remaining(self, origins: Array) -> Array:
         """How many samples follow each origin."""
