@@ -2,7 +2,6 @@ import json
 import math
 
 import pytest
-from support.control import Rig, key
 
 from hpcpower.budget.reservation import bound_w
 from hpcpower.budget.settings import ControlSettings
@@ -11,6 +10,7 @@ from hpcpower.domain.hardware import Hardware
 from hpcpower.domain.job import JobState, Request
 from hpcpower.domain.prediction import Basis, Prediction
 from hpcpower.domain.reading import Reading
+from support.control import Rig, key
 
 
 def test_the_bound_is_above_idle_for_the_jobs_share_and_within_the_rating():
@@ -122,8 +122,7 @@ def test_the_guard_band_covers_a_ramp_and_survives_a_restart():
     restarted.engine.restore_guard(json.loads(json.dumps(rig.engine.guard_state())))
     assert restarted.engine.guard_state() == rig.engine.guard_state()
     for number in range(10):
-        restarted.start(number, 500)
-    restarted.run(10, dict.fromkeys(range(10), 500))
+        restarted.start(number, 100)
     assert restarted.run(900, dict.fromkeys(range(10), 100)).guard_w >= 3999
 
 
@@ -217,6 +216,22 @@ def test_a_cap_holds_while_it_works_and_lifts_when_there_is_room(flagged):
     assert rig["hot"].reserve_w == 1600
     rig.move("fair", JobState.ENDED)
     assert rig.run(10, readings, 3000, flagged).shed == ()
+
+
+def test_another_jobs_silence_lifts_no_cap():
+    rig, readings = over_budget()
+    (shed,) = rig.run(10, readings, 3000).shed
+    assert len(rig.run(600, {"hot": shed.target_node_w}, 3000, ["hot"]).shed) == 1
+
+
+def test_a_bound_falls_to_the_hottest_level_once_many_jobs_are_seen_but_not_below_the_prediction():
+    rig = Rig()
+    for number in range(950):
+        rig.start(number, 400)
+    rig.run(10, dict.fromkeys(range(950), 400) | {0: 3000})
+    assert rig.submit("hotter", 900).bound_w == 900
+    rig.engine.learner.submitted = lambda *_: Prediction(300, 300, 300, 2000, 2000, None, Basis.MODEL)
+    assert rig.submit("uncertain", 300).bound_w == pytest.approx(420)
 
 
 def test_the_outlook_says_when_a_lower_budget_is_met():

@@ -3,10 +3,10 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.control import Rig, key
 
 from hpcpower.domain.job import JobState
 from hpcpower.domain.reading import Reading
+from support.control import Rig, key
 
 JOBS = st.integers(0, 4)
 NODE_W = st.integers(0, 1500)

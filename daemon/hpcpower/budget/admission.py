@@ -1,9 +1,12 @@
 """The part of the guard band that depends on the queue: room for jobs to prove their bounds wrong."""
 
 import math
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, islice
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from hpcpower.budget.reservation import Tracked
 from hpcpower.budget.settings import ControlSettings
@@ -13,7 +16,7 @@ from hpcpower.domain.job import RunKey
 HEAD_JOBS = 500  # as deep as Slurm's backfill looks by default
 # After this many jobs, half the doubt remains that a node can draw more than any has so far.
 CONVINCING_JOBS = 50
-HOT_JOBS = 10
+HOT_NODES = 10
 WIDE_NODES = 8
 
 
@@ -23,21 +26,34 @@ def spare_w(bounds_w: Iterable[float], room_w: float) -> float:
     return max(math.floor(room_w) - math.ceil(largest_w), 0.0)
 
 
+class _Unproven(NamedTuple):
+    until_s: float
+    stake_w: float
+    withheld_w: float  # the part of the stake that there was room for
+
+
 class _Seen:
-    """How hot one kind of node gets: the level that a few jobs have reached, so that one odd reading does not count."""
+    """How hot one kind of node gets: the level that a few nodes have reached, so that one odd one does not count."""
 
-    def __init__(self) -> None:
-        self.jobs = 0
+    def __init__(self, jobs: int = 0, hottest: Iterable[Sequence[float]] = ()) -> None:
+        self.jobs = jobs
         self.hot_node_w = 0.0
-        self._hottest: dict[RunKey, float] = {}
+        self.hottest: dict[Hashable, tuple[float, float]] = {}  # watts per node and nodes, by job
+        self._enough = False
+        for number, (node_w, nodes) in enumerate(hottest):
+            self.add(number, node_w, nodes)
 
-    def add(self, key: RunKey, node_w: float) -> None:
-        if node_w > self.hot_node_w or len(self._hottest) < HOT_JOBS:
-            hottest = self._hottest
-            hottest[key] = max(node_w, hottest.get(key, 0.0))
-            if len(hottest) > HOT_JOBS:
-                del hottest[min(hottest, key=hottest.__getitem__)]
-            self.hot_node_w = (min if len(hottest) == HOT_JOBS else max)(hottest.values())
+    def likely_most_w(self, surprise: float) -> float:
+        doubt = CONVINCING_JOBS / (CONVINCING_JOBS + self.jobs)
+        return self.hot_node_w * (1 + (surprise - 1) * doubt)
+
+    def add(self, key: Hashable, node_w: float, nodes: float) -> None:
+        if (self._enough and node_w <= self.hot_node_w) or node_w <= self.hottest.get(key, (-1,))[0]:
+            return
+        ranked = sorted({**self.hottest, key: (node_w, nodes)}.items(), key=itemgetter(1), reverse=True)
+        last = bisect_left(list(accumulate(count for _, (_, count) in ranked)), HOT_NODES)
+        self.hottest, self._enough = dict(ranked[: last + 1]), last < len(ranked)
+        _, (self.hot_node_w, _) = ranked[last if self._enough else 0]
 
 
 class Admission:
@@ -49,9 +65,10 @@ class Admission:
     def __init__(self, control: ControlSettings) -> None:
         self._control = control
         self._waiting: OrderedDict[RunKey, Tracked] = OrderedDict()
-        self._unproven: OrderedDict[RunKey, tuple[float, float]] = OrderedDict()  # until when, and the watts at stake
+        self._unproven: OrderedDict[RunKey, _Unproven] = OrderedDict()
         self._unproven_w = 0.0
         self._seen: dict[Hardware, _Seen] = {}
+        self.room_w = math.inf  # for the bounds and stakes of jobs that start before the next tick
         self.wary = False  # jobs have been seen to rise so far that any may reach the hottest level
 
     def _stake_w(self, tracked: Tracked) -> float:
@@ -63,8 +80,7 @@ class Admission:
                 return 0.0  # without sensors, waiting would prove nothing
             node_w = min(node_w, hardware.peak_node_w(request))
         if seen is not None:
-            doubt = CONVINCING_JOBS / (CONVINCING_JOBS + seen.jobs)
-            node_w = min(node_w, seen.hot_node_w * (1 + (surprise - 1) * doubt))
+            node_w = min(node_w, seen.likely_most_w(surprise))
         return max(hardware.above_idle_w(request, node_w) - tracked.bound_w, 0.0)
 
     @property
@@ -73,21 +89,28 @@ class Admission:
 
     def ceiling_w(self, tracked: Tracked) -> float:
         hot_w = tracked.hardware.above_idle_w(tracked.job.request, self._seen[tracked.hardware].hot_node_w)
-        return max(hot_w, tracked.peak_w, tracked.reserve_w)
+        return max(hot_w, tracked.bound_w, tracked.peak_w, tracked.reserve_w)
 
-    def widened_w(self, tracked: Tracked, bound_w: float, budget_w: float) -> float:
-        """A wide job starts in one step, and its error does not average out, so its bound includes the stake."""
-        request, seen = tracked.job.request, self._seen.get(tracked.hardware)
-        if request.nodes < WIDE_NODES or seen is None:
+    def informed_w(self, tracked: Tracked, bound_w: float, budget_w: float) -> float:
+        """A predicted bound, held against how hot such nodes have been seen to get."""
+        request, prediction, hardware = tracked.job.request, tracked.prediction, tracked.hardware
+        if (seen := self._seen.get(hardware)) is None:
             return bound_w
-        node_w = min(seen.hot_node_w, tracked.node_w(bound_w) * self._control.surprise)
-        # Caution alone must not make a job too large to run.
-        return max(bound_w, min(tracked.hardware.above_idle_w(request, node_w), budget_w / 2))
+        if seen.jobs >= 10 * CONVINCING_JOBS:
+            # A wide margin of error can put a bound far above what any node draws.
+            node_w = max(seen.likely_most_w(self._control.surprise), prediction.max_node_w)
+            bound_w = min(bound_w, hardware.above_idle_w(request, node_w))
+        if request.nodes >= WIDE_NODES:
+            # A wide job starts in one step and its error does not average out, so its bound includes the stake,
+            # as long as that does not make it too large to run.
+            node_w = min(seen.hot_node_w, tracked.node_w(bound_w) * self._control.surprise)
+            bound_w = max(bound_w, min(hardware.above_idle_w(request, node_w), budget_w / 2))
+        return bound_w
 
     def measured(self, tracked: Tracked, node_w: float) -> float:
-        """Call before the job's entry takes the reading. Returns the stake that a first reading frees."""
+        """Call before the job's entry takes the reading. Returns the watts that had been withheld for its error."""
         seen = self._seen.get(tracked.hardware) or self._seen.setdefault(tracked.hardware, _Seen())
-        seen.add(tracked.job.key, node_w)
+        seen.add(tracked.job.key, node_w, tracked.job.request.nodes)
         if tracked.measured_w is not None:
             return 0.0
         seen.jobs += 1
@@ -98,13 +121,15 @@ class Admission:
 
     def started(self, tracked: Tracked, since_s: float) -> None:
         stake_w = self._stake_w(tracked)
-        self._unproven[tracked.job.key] = (since_s + self._control.stale_s, stake_w)
+        withheld_w = min(stake_w, max(self.room_w - tracked.bound_w, 0.0))
+        self.room_w -= tracked.bound_w + stake_w
+        self._unproven[tracked.job.key] = _Unproven(since_s + self._control.stale_s, stake_w, withheld_w)
         self._unproven_w += stake_w
 
     def _proven(self, key: RunKey) -> float:
-        _, stake_w = self._unproven.pop(key, (0.0, 0.0))
+        _, stake_w, withheld_w = self._unproven.pop(key, (0.0, 0.0, 0.0))
         self._unproven_w = self._unproven_w - stake_w if self._unproven else 0.0
-        return stake_w
+        return withheld_w
 
     def left(self, key: RunKey) -> None:
         self._waiting.pop(key, None)
@@ -118,7 +143,7 @@ class Admission:
     def unproven_w(self, now_s: float) -> float:
         """The stake of the jobs that have started. One that stays silent is taken at its bound."""
         while self._unproven:
-            key, (until_s, _) = next(iter(self._unproven.items()))
+            key, (until_s, _, _) = next(iter(self._unproven.items()))
             if until_s >= now_s:
                 break
             self._proven(key)
@@ -139,3 +164,9 @@ class Admission:
         if bounds_w + stake_w >= free_w or len(head) < len(self._waiting):
             stake_w = free_w * stake_w / (bounds_w + stake_w)
         return min(stake_w, spare_w(all_w, free_w), spare_w(all_w, usable_w))
+
+    def state(self) -> list[Any]:
+        return [[list(kind), seen.jobs, list(map(list, seen.hottest.values()))] for kind, seen in self._seen.items()]
+
+    def restore(self, state: Iterable[Any]) -> None:
+        self._seen = {Hardware(*kind): _Seen(jobs, hottest) for kind, jobs, hottest in state}

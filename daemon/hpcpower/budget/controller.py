@@ -8,6 +8,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hpcpower.budget.admission import Admission, spare_w
@@ -34,6 +35,34 @@ class Decision(NamedTuple):
     shed: tuple[Shed, ...]
 
 
+def _tidy_w(power_w: float) -> float:
+    """A running sum's rounding error must not become a whole watt of licence."""
+    return max(round(power_w, 6), 0.0)
+
+
+@dataclass(slots=True)
+class _Totals:
+    """Over the running jobs."""
+
+    reserved_w: float = 0.0
+    measured_w: float = 0.0
+    reclaimed_w: float = 0.0
+    headroom_w: float = 0.0  # from reservations up to ceilings
+    unused_w: float = 0.0  # from readings up to reservations
+    swing_w: float = 0.0  # from readings up to each job's highest
+
+    def count(self, tracked: Tracked, sign: int) -> None:
+        self.reserved_w += sign * tracked.reserve_w
+        if tracked.bound_w > tracked.reserve_w:
+            self.reclaimed_w += sign * (tracked.bound_w - tracked.reserve_w)
+        if tracked.measured_w is not None:
+            self.measured_w += sign * tracked.measured_w
+            self.headroom_w += sign * (tracked.ceiling_w - tracked.reserve_w)
+            if not tracked.throttled:
+                self.unused_w += sign * (tracked.reserve_w - tracked.measured_w)
+                self.swing_w += sign * (tracked.peak_w - tracked.measured_w)
+
+
 class Controller:
     def __init__(self, control: ControlSettings) -> None:
         self.control = control
@@ -46,26 +75,13 @@ class Controller:
         self._now_s = self._overdue_checked_s = -math.inf
         self._budget_w = 0.0
         self._overdue_w: list[float] = []  # the head's bounds that have waited long, ascending
-        self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = self._swing_w = self._headroom_w = (
-            0.0
-        )
+        self._sum = _Totals()
         self._raised_w = 0.0  # since the last tick
-
-    def _count(self, tracked: Tracked, sign: int) -> None:
-        self._reserved_w += sign * tracked.reserve_w
-        if tracked.bound_w > tracked.reserve_w:
-            self._reclaimed_w += sign * (tracked.bound_w - tracked.reserve_w)
-        if tracked.measured_w is not None:
-            self._measured_w += sign * tracked.measured_w
-            self._headroom_w += sign * (tracked.ceiling_w - tracked.reserve_w)
-            if not tracked.throttled:
-                self._unused_w += sign * (tracked.reserve_w - tracked.measured_w)
-                self._swing_w += sign * (tracked.peak_w - tracked.measured_w)
 
     def remove(self, tracked: Tracked) -> None:
         key = tracked.job.key
         if self.running.pop(key, None):
-            self._count(tracked, -1)
+            self._sum.count(tracked, -1)
             self._raised_w -= tracked.reserve_w
         self._admission.left(key)
 
@@ -73,14 +89,14 @@ class Controller:
         """Takes in a new job, or a change of state, request or prediction."""
         job = tracked.job
         new_bound_w = bound_w(job.request, tracked.prediction, tracked.hardware)
-        new_bound_w = self._admission.widened_w(tracked, new_bound_w, self._budget_w)
+        new_bound_w = self._admission.informed_w(tracked, new_bound_w, self._budget_w)
         if job.state is JobState.RUNNING and job.key in self.running:
-            self._count(tracked, -1)
+            self._sum.count(tracked, -1)
             if tracked.measured_w is None:
                 above_w = tracked.reserve_w if tracked.reserve_w > tracked.bound_w else 0.0
                 tracked.reserve_w = max(new_bound_w, above_w)
             tracked.bound_w = new_bound_w
-            self._count(tracked, 1)
+            self._sum.count(tracked, 1)
             return
         if job.state is not JobState.PENDING or job.key in self.running:
             self.remove(tracked)
@@ -91,7 +107,7 @@ class Controller:
             first_run = tracked.heard_s == -math.inf and job.start_s is not None
             tracked.heard_s = min(job.start_s or 0, now_s) if first_run else now_s
             self.running[job.key] = tracked
-            self._count(tracked, 1)
+            self._sum.count(tracked, 1)
             self._admission.started(tracked, tracked.heard_s)
         elif job.state is JobState.PENDING:
             self._admission.queued(tracked)
@@ -112,7 +128,7 @@ class Controller:
         if tracked.measured_w is None:
             heapq.heappush(self._silences, (time_s + stale_s, next(self._serial), tracked))
         self._raised_w -= self._admission.measured(tracked, reading.node_w)
-        self._count(tracked, -1)
+        self._sum.count(tracked, -1)
         before_w = tracked.reserve_w
         tracked.throttled = reading.lower_bound or self._shedder.holds_down(job.key, power_w)
         if tracked.throttled:
@@ -127,7 +143,7 @@ class Controller:
         tracked.peak_w = max(tracked.peak_w, power_w)
         tracked.ceiling_w = self._admission.ceiling_w(tracked)
         self._raised_w += tracked.reserve_w - before_w
-        self._count(tracked, 1)
+        self._sum.count(tracked, 1)
 
     def expire(self, now_s: float) -> None:
         stale_s = self.control.stale_s
@@ -138,43 +154,43 @@ class Controller:
             if tracked.heard_s + stale_s >= now_s:
                 heapq.heappush(self._silences, (tracked.heard_s + stale_s, serial, tracked))
                 continue
-            self._count(tracked, -1)
+            self._sum.count(tracked, -1)
             tracked.reserve_w = max(tracked.reserve_w, tracked.bound_w)
             tracked.measured_w, tracked.throttled, tracked.falls_from_s = None, False, math.inf
-            self._count(tracked, 1)
+            self._sum.count(tracked, 1)
 
     def tick(self, now_s: float, budget_w: float | None, head: Sequence[RunKey] | None) -> Decision:
         self.expire(now_s)
         if self.running:
             elapsed_s = min(max(now_s - self._now_s, 0.0), self.control.stale_s) if self._now_s > -math.inf else 0.0
-            self._guard.record(self._raised_w, self._swing_w, self._unused_w, elapsed_s)
+            self._guard.record(self._raised_w, self._sum.swing_w, self._sum.unused_w, elapsed_s)
         else:
-            self._reserved_w = self._measured_w = self._reclaimed_w = self._unused_w = self._swing_w = (
-                self._headroom_w
-            ) = 0.0
+            self._sum = _Totals()  # sheds the rounding errors
             self._guard.clear_debt()
         self._now_s, self._raised_w = now_s, 0.0
         if budget_w is not None:
             budget_w = max(budget_w, 0.0)
         self._budget_w = budget_w or 0.0
+        totals = self._sum
         return Decision(
-            self._guard_w(now_s, budget_w, head),
-            max(self._measured_w, 0.0),
-            max(self._reserved_w, 0.0),
-            max(self._reclaimed_w, 0.0),
-            self._shedder.decide(self.running, self._measured_w, budget_w, now_s),
+            _tidy_w(self._guard_w(now_s, budget_w, head)),
+            _tidy_w(totals.measured_w),
+            _tidy_w(totals.reserved_w),
+            _tidy_w(totals.reclaimed_w),
+            self._shedder.decide(self.running, _tidy_w(totals.measured_w), budget_w, now_s),
         )
 
     def _guard_w(self, now_s: float, budget_w: float | None, keys: Sequence[RunKey] | None) -> float:
         least_w = SMALL_GAP * self._budget_w if self._admission.measuring else 0.0
         # However large an error was once, the jobs now running can rise no further than their ceilings.
         learnt_w = self._guard.band_w + self._guard.swing_cover_w
-        self._admission.wary = self._guard.band_w > self._headroom_w
-        guard_w = min(learnt_w, max(self._headroom_w, 0.0)) + least_w + self._admission.unproven_w(now_s)
+        self._admission.wary = self._guard.band_w > max(self._sum.headroom_w, least_w)
+        guard_w = min(learnt_w, max(self._sum.headroom_w, 0.0)) + least_w + self._admission.unproven_w(now_s)
         if budget_w is None:
+            self._admission.room_w = math.inf
             return guard_w
         guard_w = min(guard_w, self._room_for_guard_w(now_s, budget_w, keys))
-        free_w = budget_w - self._reserved_w - guard_w
+        free_w = self._admission.room_w = budget_w - self._sum.reserved_w - guard_w
         if free_w > SMALL_GAP * budget_w:
             guard_w += self._admission.next_stake_w(self._admission.head(keys), free_w, budget_w - guard_w)
         return guard_w
@@ -192,7 +208,8 @@ class Controller:
         return spare_w(self._overdue_w[max(fitting - 1, 0) : fitting], budget_w)
 
     def state(self) -> dict[str, Any]:
-        return self._guard.state()
+        return {**self._guard.state(), "hottest": self._admission.state()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._guard.restore(state)
+        self._admission.restore(state["hottest"])

@@ -76,7 +76,10 @@ class Shedder:
         if capped_w > budget_w:
             self._tighten(running, capped_w - budget_w * (1 - HYSTERESIS), now_s)
         else:
-            self._release(budget_w * (1 - 2 * HYSTERESIS) - capped_w, now_s)
+            # Silence is no ground for a cap, but neither is it room to lift one.
+            unheard = (each for key, each in running.items() if each.measured_w is None and key not in self._caps)
+            unheard_w = sum(each.reserve_w for each in unheard)
+            self._release(budget_w * (1 - 2 * HYSTERESIS) - capped_w - unheard_w, now_s)
         return tuple(self._describe(running[key], cap, now_s) for key, cap in self._caps.items())
 
     def _tighten(self, running: Mapping[RunKey, Tracked], excess_w: float, now_s: float) -> None:

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpcpower.replay.simulate_workload import Floats
 
+Flags = NDArray[np.bool_]
 # Slurm plans for a job without a time limit as if it ran for a year.
 UNLIMITED_S = 365 * 86400
 
@@ -28,9 +30,9 @@ class _Plan:
         self.nodes = np.bincount(step, np.append(free_nodes, running.nodes)).cumsum()
         self.power_w = np.bincount(step, np.append(free_w, running.power_w)).cumsum()
 
-    def fits_now(self, jobs: Claims) -> np.ndarray:
+    def fits_now(self, jobs: Claims) -> Flags:
         last = np.searchsorted(self.times_s, jobs.duration_s) - 1
-        fits: np.ndarray = (jobs.nodes <= np.minimum.accumulate(self.nodes)[last]) & (
+        fits: Flags = (jobs.nodes <= np.minimum.accumulate(self.nodes)[last]) & (
             jobs.power_w <= np.minimum.accumulate(self.power_w)[last]
         )
         return fits
@@ -57,10 +59,10 @@ class _Plan:
         self.power_w[first:last] -= power_w
 
 
-def backfill(free_nodes: float, free_w: float, running: Claims, queue: Claims) -> Iterator[int]:
+def backfill(free_nodes: float, free_w: float, running: Claims, queue: Claims, may_jump: Flags) -> Iterator[int]:
     """The places in the queue of the jobs that may start now. Durations must be above 0."""
     plan = _Plan(free_nodes, free_w, running)
-    fits = plan.fits_now(queue)
+    fits = may_jump & plan.fits_now(queue)
     # Bookings only take away, so planning can stop once no later job fits.
     for place in range(len(fits)):
         if not fits[place:].any():
@@ -68,4 +70,4 @@ def backfill(free_nodes: float, free_w: float, running: Claims, queue: Claims) -
         if fits[place]:
             yield place
         plan.book(queue.nodes[place], queue.power_w[place], queue.duration_s[place])
-        fits = plan.fits_now(queue)
+        fits = may_jump & plan.fits_now(queue)

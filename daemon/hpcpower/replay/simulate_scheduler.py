@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hpcpower.budget.admission import HEAD_JOBS
 from hpcpower.domain.job import RunKey
@@ -17,7 +16,6 @@ from hpcpower.replay.simulate_site import Site
 from hpcpower.replay.simulate_workload import Floats, Run
 
 BACKFILL_CYCLES = 3  # Slurm's bf_interval is 30 s
-PATIENCE = 2  # in mean ages of the running jobs
 RETRY_S = 3600  # how often jobs that are too large for the budget are predicted again
 
 
@@ -33,7 +31,6 @@ class Scheduler:
         self._head: list[int] = []  # the jobs that the scheduler looks at
         self._head_keys: list[RunKey] = []
         self._behind: deque[int] = deque()
-        self._passed_until_s: dict[int, float] = {}
         self._too_large: list[int] = []
         self._ends: list[tuple[int, int, int]] = []  # a heap of end, job, start
         self._running: set[int] = set()
@@ -117,35 +114,14 @@ class Scheduler:
         return True
 
     def _start_in_order(self, now_s: int) -> None:
-        place = 0
-        while place < len(self._head):
-            index = self._head[place]
+        while self._head:
+            index = self._head[0]
             self._policy.refresh(index, now_s)
             if self._policy.claims_w[index] > self._policy.budget_w:
                 self._too_large.append(index)
             elif not self._start(index, now_s):
-                if not self._may_be_passed(index, now_s):
-                    return
-                place += 1
-                continue
-            self._leave_head(place)
-
-    def _may_be_passed(self, index: int, now_s: int) -> bool:
-        """Without time limits, making room for a large job idles the machine for about as long as jobs run.
-
-        So such a job first waits a while for room to open by itself, as under Slurm's bf_min_age_reserve.
-        """
-        if self._nodes[index] == 1 or self._limits_s[index] != UNLIMITED_S or not self._running:
-            return False
-        if index not in self._passed_until_s:
-            ids = self._running_ids()
-            self._passed_until_s[index] = now_s + PATIENCE * np.average(
-                now_s - self._starts_s[ids], weights=self._nodes[ids]
-            )
-        return now_s < self._passed_until_s[index]
-
-    def _running_ids(self) -> NDArray[np.int64]:
-        return np.fromiter(self._running, np.int64, len(self._running))
+                return
+            self._leave_head(0)
 
     def _backfill(self, now_s: int) -> None:
         self._backfill_s = now_s + BACKFILL_CYCLES * self._site.cycle_s
@@ -153,14 +129,16 @@ class Scheduler:
             return
         claims_w, head = self._policy.claims_w, np.array(self._head)
         queue = Claims(self._nodes[head], claims_w[head], self._limits_s[head])
-        if not ((queue.nodes <= self._free_nodes) & (queue.power_w <= self._free_w))[1:].any():
+        # Nothing shows that a job without a limit would be gone in time.
+        may_jump = queue.duration_s != UNLIMITED_S
+        if not (may_jump & (queue.nodes <= self._free_nodes) & (queue.power_w <= self._free_w))[1:].any():
             return
-        ids = self._running_ids()
+        ids = np.fromiter(self._running, int, len(self._running))
         # A job that has outrun its limit is expected to end at once.
         left_s = np.maximum(self._starts_s[ids] + self._limits_s[ids] - now_s, 1)
         running = Claims(self._nodes[ids], claims_w[ids], left_s)
         started = 0
-        for place in backfill(self._free_nodes, self._free_w, running, queue):
+        for place in backfill(self._free_nodes, self._free_w, running, queue, may_jump):
             index = int(head[place])
             self._policy.refresh(index, now_s)
             # A job that now needs more than was planned for it waits for the next pass.
