@@ -29,9 +29,9 @@ def evaluate_files(
     page: Path | None = None,
     progress: Callable[[float], None] = lambda done: None,
 ) -> dict[str, Any]:
-    _check_outputs([path for path in (output, page) if path], [*paths, *([curves] if curves else [])])
+    check_outputs([path for path in (output, page) if path], [*paths, *([curves] if curves else [])])
     options = ReadOptions(**reading)
-    jobs, left_out = _read(paths, options)
+    jobs, left_out = read_finished(paths, options)
     samples = curves and read_curves(curves, ReadOptions(timezone=options.timezone, day_first=options.day_first))
     name = next((name for name in plan.baselines if name.startswith("sb+")), plan.settings.name)
     embedder = embedder_for(replace(plan.settings, name=name))
@@ -48,7 +48,7 @@ def evaluate_files(
     return evaluation.summary | left_out
 
 
-def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
     """Before the replay, which may take minutes."""
     taken = {path.resolve() for path in inputs}
     for path in outputs:
@@ -59,13 +59,15 @@ def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
         taken.add(path.resolve())
 
 
-def _read(paths: Sequence[Path], options: ReadOptions) -> tuple[list[Job], dict[str, dict[str, int]]]:
+def read_finished(paths: Sequence[Path], options: ReadOptions) -> tuple[list[Job], dict[str, Any]]:
     jobs: dict[RunKey, Job] = {}
-    left_out: dict[str, dict[str, int]] = {"skipped_rows": {}, "without_power": {}}
+    left_out: dict[str, Any] = {"skipped_rows": {}, "without_power": {}, "notes": []}
     for path in paths:
         source = read_jobs(path, options)
         jobs.update((job.key, job) for job in source if job.runtime_s is not None)
-        for totals, counts in zip(left_out.values(), (source.reasons, source.unlabelled), strict=True):
+        left_out["notes"] += source.notes
+        for key, counts in (("skipped_rows", source.reasons), ("without_power", source.unlabelled)):
+            totals = left_out[key]
             totals.update({reason: totals.get(reason, 0) + count for reason, count in counts.items()})
     if not jobs:
         reasons = "".join(f"; {count} skipped: {reason}" for reason, count in left_out["skipped_rows"].items())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hpcpower.app.evaluate_jobs import _check_outputs, _read
+from hpcpower.app.evaluate_jobs import check_outputs, read_finished
 from hpcpower.domain.errors import InputError
 from hpcpower.domain.job import Job, RunKey
 from hpcpower.formats.curves import read_curves
@@ -78,9 +78,9 @@ def simulate_files(
     progress: Callable[[float], None] = lambda done: None,
 ) -> dict[str, Any]:
     """The top-level figures and `output` are those of the first budget, under hpcpower if it ran."""
-    _check_outputs([path for path in (output, page) if path], [*paths, *([curves] if curves else [])])
+    check_outputs([path for path in (output, page) if path], [*paths, *([curves] if curves else [])])
     options = ReadOptions(**reading)
-    jobs, left_out = _read(paths, options)
+    jobs, left_out = read_finished(paths, options)
     samples = read_curves(curves, ReadOptions(timezone=options.timezone, day_first=options.day_first)) if curves else {}
     runs = build_workload(jobs, samples, saturate=saturate, repeat=repeat)
     with_curves = sum(run.curve is not None for run in runs)

@@ -113,3 +113,5 @@ def command(files: tuple[Path, ...], reading: dict[str, Any], as_json: bool, **g
     for key, text in (("skipped_rows", "rows skipped"), ("without_power", "jobs without power")):
         for reason, count in summary[key].items():
             click.echo(f"{count:,} {text}: {reason}", err=True)
+    for note in summary["notes"]:
+        click.echo(note, err=True)

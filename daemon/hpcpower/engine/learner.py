@@ -20,7 +20,7 @@ from hpcpower.predict.updates import Answered, Finished, Forgot, Installed, Meas
 MAX_FOLLOWED_JOBS = 200_000
 WORTH_REPLACING = 0.05  # the relative change in a waiting job's figure
 SETTLED_S = 60  # a job's first readings show its start-up
-MIN_REFIT_GAP_S = 3600
+MIN_REFIT_GAP_S = 3 * 3600
 REFIT_GROWTH = 0.25
 RECALIBRATE_JOBS = 10
 SCOPE_SWITCH_JOBS = 50
@@ -106,7 +106,7 @@ class Learner:
             if followed is None and score_unseen:
                 traces = (self._trace(job.request, now_s, Hardware(), None),)
             for index, trace in enumerate(traces):
-                self._scorer.add(trace, job.label, at_submit=index == 0)
+                self._scorer.add(trace, job.label, max(job.runtime_s, 1) * job.request.nodes, at_submit=index == 0)
             if traces and (self._scorer.count < 100 or self._scorer.count % RECALIBRATE_JOBS == 0):
                 self._publish(self._scorer.calibration())
         self._publish(Finished(job))

@@ -45,19 +45,12 @@ class Forest:
         first_trees = np.cumsum([0, *map(len, outputs[:-1])])
         return cls(left, feature, threshold, value, gain, roots, first_trees, depth)
 
-    def predict(self, rows: Array) -> Array:
-        """The outputs for one float32 row, or for each row of a matrix."""
+    def predict(self, row: Array) -> Array:
         left, feature, threshold = self.left, self.feature, self.threshold
         nodes = self.roots
-        if rows.ndim == 1:
-            for _ in range(self.depth):
-                nodes = left[nodes] + (rows[feature[nodes]] >= threshold[nodes])
-        else:
-            each = np.arange(len(rows))[:, None]
-            nodes = np.tile(nodes, (len(rows), 1))
-            for _ in range(self.depth):
-                nodes = left[nodes] + (rows[each, feature[nodes]] >= threshold[nodes])
-        return np.add.reduceat(self.value[nodes], self.first_trees, axis=-1)
+        for _ in range(self.depth):
+            nodes = left[nodes] + (row[feature[nodes]] >= threshold[nodes])
+        return np.add.reduceat(self.value[nodes], self.first_trees)
 
     def importance(self, row: Array) -> Array:
         """For the first output, the training gain of the splits that this row passes, by feature."""
@@ -72,9 +65,15 @@ class Forest:
         return {prefix + field.name: np.asarray(getattr(self, field.name)) for field in fields(self)}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array], prefix: str) -> "Forest":
+    def from_arrays(cls, arrays: Mapping[str, Array], prefix: str, width: int) -> "Forest":
+        """Raises ValueError unless every path stays within the arrays and a row of `width` features."""
         parts: dict[str, Any] = {field.name: arrays[prefix + field.name] for field in fields(cls)}
-        return cls(**parts | {"depth": int(parts["depth"])})
+        forest = cls(**parts | {"depth": int(parts["depth"])})
+        count, last_child = len(forest.value), forest.left + np.isfinite(forest.threshold)
+        limits = ((last_child, count), (forest.roots, count), (forest.feature, width))
+        if not (np.isfinite(forest.value).all() and all(0 <= a.min() <= a.max() < limit for a, limit in limits)):
+            raise ValueError("a tree is malformed")
+        return forest
 
 
 def _laid_out(tree: Tree, root: int) -> tuple[Array, ...]:

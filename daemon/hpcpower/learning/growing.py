@@ -18,7 +18,9 @@ def boosted_trees(
 ) -> list[Tree]:
     import xgboost
 
-    data = xgboost.QuantileDMatrix(rows, truth, weight=weights, nthread=1, max_bin=int(str(options["max_bin"])))
+    data = xgboost.QuantileDMatrix(rows, truth, nthread=1, max_bin=int(str(options["max_bin"])))
+    if weights is not None:
+        data.set_weight(weights)  # afterwards, because weighted binning takes longer than growing the trees
     booster = xgboost.train({"nthread": 1, **options}, data, rounds)
     learner = json.loads(booster.save_raw("json"))["learner"]
     parts = ("left_children", "right_children", "split_indices", "split_conditions", "split_conditions", "loss_changes")

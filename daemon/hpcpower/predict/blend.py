@@ -1,29 +1,36 @@
 """Weighs the sources of an estimate by their recent error on jobs that they had not seen."""
 
 from collections.abc import Sequence
+from math import expm1
 
 from hpcpower.predict.recent import ABSENT
-from hpcpower.predict.traits import GROUPS
 
-SOURCES = ("model", "running siblings", "name and request tokens", *GROUPS)
-MODEL, RUNNING = 0, 1
-FIRST_WEIGHTS = (30.0, 30.0, 1.0, 30.0, 10.0, 10.0, 1.0, 1.0, 0.3, 0.1, 0.03)
-SHARPNESS = 4
-MEMORY = 0.002
-PRIOR_ERROR = 0.5
-
-
-def blend(sources: Sequence[float], weights: Sequence[float]) -> float:
-    total = weight_sum = 0.0
-    for source, weight in zip(sources, weights, strict=True):
-        if source != ABSENT:
-            total += source * weight
-            weight_sum += weight
-    return total / weight_sum
+SOURCES = (
+    "model",
+    "model of long jobs",
+    "name and request tokens",
+    "latest similar jobs",
+    "all similar jobs",
+    "running siblings",
+)
+MODEL, SUSTAINED, BY_TOKENS, LATEST, LASTING, RUNNING = range(len(SOURCES))
+# Each setting learns its own weights, from these. A job on several nodes is likely to be a long one.
+ALONE, WITH_SIBLINGS, SEVERAL_NODES, SEVERAL_WITH_SIBLINGS = range(4)
+FIRST_WEIGHTS = {
+    ALONE: (1.0, 0.1, 0.02, 0.02, 0.6, 3.0),
+    WITH_SIBLINGS: (1.0, 0.3, 0.1, 0.2, 0.1, 3.0),
+    SEVERAL_NODES: (1.0, 1.0, 0.3, 0.1, 0.1, 3.0),
+    SEVERAL_WITH_SIBLINGS: (1.0, 1.0, 0.3, 0.1, 0.1, 3.0),
+}
+SHARPNESS = 7  # a source with a tenth more error gets half the weight
+MEMORY = 0.0001
+PRIOR_ERROR = 2.0
 
 
 def shares(sources: Sequence[float], weights: Sequence[float]) -> list[float]:
-    return [weight * (source != ABSENT) for source, weight in zip(sources, weights, strict=True)]
+    given = [0.0 if source == ABSENT else weight for source, weight in zip(sources, weights, strict=True)]
+    total = sum(given)
+    return [weight / total for weight in given]
 
 
 class SourceErrors:
@@ -33,15 +40,15 @@ class SourceErrors:
         self._own = [0.0] * len(SOURCES)
         self._blended = [0.0] * len(SOURCES)
 
-    def add(self, sources: Sequence[float], blended: float, truth: float) -> None:
-        own, others, error = self._own, self._blended, abs(blended - truth)
+    def add(self, sources: Sequence[float], blended: float, truth: float, weight: float) -> None:
+        own, others, error = self._own, self._blended, weight * abs(expm1(blended - truth))
         for index, source in enumerate(sources):
             if source != ABSENT:
-                own[index] += abs(source - truth) - MEMORY * own[index]
+                own[index] += weight * abs(expm1(source - truth)) - MEMORY * own[index]
                 others[index] += error - MEMORY * others[index]
 
-    def weights(self) -> tuple[float, ...]:
+    def weights(self, setting: int) -> tuple[float, ...]:
         return tuple(
             first * ((blended + PRIOR_ERROR) / (own + PRIOR_ERROR)) ** SHARPNESS
-            for first, own, blended in zip(FIRST_WEIGHTS, self._own, self._blended, strict=True)
+            for first, own, blended in zip(FIRST_WEIGHTS[setting], self._own, self._blended, strict=True)
         )

@@ -16,7 +16,7 @@ from hpcpower.predict.recent import ABSENT, COLUMNS
 from hpcpower.predict.settings import DEFAULT_MODEL
 from hpcpower.predict.traits import traits
 
-FORMAT = 1  # raise it whenever COLUMNS or an output changes its meaning
+FORMAT = 2  # raise it whenever COLUMNS or an output changes its meaning
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +67,11 @@ class BoostedModel:
 
     @classmethod
     def from_parts(cls, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> "BoostedModel":
-        model = cls(forest=Forest.from_arrays(arrays, ""), **header["model"])
-        if header["rehearsal"] is None:
-            return model
-        return replace(model, rehearsal=cls(forest=Forest.from_arrays(arrays, "rehearsal_"), **header["rehearsal"]))
+        def read(part: Mapping[str, Any], prefix: str) -> "BoostedModel":
+            return cls(forest=Forest.from_arrays(arrays, prefix, len(COLUMNS) + len(part["terms"])), **part)
+
+        rehearsal = header["rehearsal"] and read(header["rehearsal"], "rehearsal_")
+        return replace(read(header["model"], ""), rehearsal=rehearsal)
 
 
 def term_places(terms: Sequence[str]) -> dict[str, int]:

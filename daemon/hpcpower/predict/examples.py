@@ -17,7 +17,8 @@ class Estimate(NamedTuple):
     """A model's answer, before blending and calibration. Watts are logarithms; None is what it has not learnt."""
 
     avg: float | None = None
+    sustained: float | None = None  # the average, if the job runs for long
     upper: float | None = None
     above: float | None = None  # from the average to the maximum
     below: float | None = None  # from the minimum to the average
-    runtime_s: float | None = None
+    runtime: float | None = None  # log(1 + seconds)

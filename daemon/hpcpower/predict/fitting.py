@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,33 +10,118 @@ from hpcpower.learning.forest import Array, Forest, Tree
 from hpcpower.learning.growing import boosted_trees
 from hpcpower.predict.boosted import BoostedModel, set_terms, term_places
 from hpcpower.predict.examples import Example
-from hpcpower.predict.recent import ABSENT, COLUMNS
-from hpcpower.predict.traits import traits
+from hpcpower.predict.recent import ABSENT, COLUMNS, POWER_COLUMNS
+from hpcpower.predict.traits import BATCH_S, GROUPS, SAME_NAME, SIZE, traits
 
 MAX_TERMS = 48
-MAX_ROWS = 12_000
-_TREES = {"objective": "reg:quantileerror", "max_depth": 6, "eta": 0.15, "max_bin": 64, "min_child_weight": 5}
+SAMPLED_JOBS = 4000
+MIN_ROWS = 20
+MIN_LEAF_ROWS = 25
+# A batch of n jobs counts as n to this power: its jobs are far from independent.
+BATCH_POWER = 0.6
+# All node-hours together count this many times as much as all jobs.
+NODE_HOURS_WEIGHT = 3.0
+
+_TREES = {
+    "objective": "reg:quantileerror",
+    "max_depth": 5,
+    "max_bin": 64,
+    "colsample_bynode": 0.4,
+}
+
+
+def _columns(groups: Sequence[str], without: Sequence[str] = ()) -> list[int]:
+    chosen = (source in groups or source not in GROUPS for source, _ in COLUMNS)
+    return [place for place, wanted in enumerate(chosen) if wanted and COLUMNS[place][1] not in without]
+
+
+# A broad group's figures change with time alone, and trees that see them learn the calendar by heart.
+_POWER = _columns(GROUPS[:SAME_NAME], ("above", "below", "tokens above", "tokens below", "runs", "before_s", "usual_s"))
+_REQUEST = _columns((), ("tokens", "tokens above", "tokens below", "wait"))
+_EXTREMES = _columns(GROUPS[: SAME_NAME + 1], ("runs", "before_s", "usual_s"))
+_RUNTIME = _columns(GROUPS[:SIZE], (*POWER_COLUMNS, "tokens", "tokens above", "tokens below"))
+
+
+class _Sample(NamedTuple):
+    """A job has a row for its submission and, if it waited, one for its start."""
+
+    inputs: Array
+    watts: Array  # logarithms of the average, the minimum and the maximum
+    runtime_s: Array
+    by_job: Array
+    by_node_hours: Array
+    waited: Array
 
 
 def fit_boosted(examples: Sequence[Example]) -> BoostedModel:
-    kept = examples[-MAX_ROWS:]
-    counts = Counter(term for job, _ in kept for term in traits(job.request).terms)
+    step = len(examples) // SAMPLED_JOBS + 1
+    counts = Counter(term for job, _ in examples[::step] for term in traits(job.request).terms)
     terms = [term for term, _ in counts.most_common(MAX_TERMS)]
-    places = term_places(terms)
-    jobs = [job for job, rows in kept for _ in rows]
-    inputs = np.full((len(jobs), len(COLUMNS) + len(terms)), ABSENT, np.float32)
-    inputs[:, : len(COLUMNS)] = [row for _, rows in kept for row in rows]
-    for row, job in zip(inputs, jobs, strict=True):
-        set_terms(row, job.request, places)
-    avg, low, high = np.log(np.array([job.label[:3] if job.label else [None] * 3 for job in jobs], float).clip(1)).T
-    run_s = np.array([job.runtime_s for job in jobs], float)
-    truths = {"avg": avg, "upper": avg, "above": high - avg, "below": avg - low, "runtime_s": run_s}
-    outputs = {name: _grow(name, inputs, truth) for name, truth in truths.items() if np.isfinite(truth).sum() >= 20}
+    outputs: dict[str, list[Tree]] = {}
+    labelled = [each for each in examples if each.job.label]
+    if len(labelled) >= MIN_ROWS:
+        sample = _sample(labelled, terms)
+        avg, low, high = sample.watts.T
+        # Dividing by the truth turns absolute error into percentage error. Once a job starts, its watts are
+        # what a budget rests on, so there the node-hours count for more, and in watts.
+        relative = np.exp(avg.mean() - avg)
+        heavy = NODE_HOURS_WEIGHT * sample.by_node_hours
+        weights = sample.by_job * relative + heavy * np.where(sample.waited, 1.5, relative)
+        outputs["avg"] = _grow(sample, _POWER, avg, weights, 60)
+        outputs["sustained"] = _grow(sample, _REQUEST, avg, sample.by_node_hours + 0.1 * sample.by_job, 25)
+        outputs["upper"] = _grow(sample, _POWER, avg, sample.by_job + 0.3 * sample.by_node_hours, 30, quantile=0.95)
+        for name, gap in (("above", high - avg), ("below", avg - low)):
+            if np.isfinite(gap).sum() >= MIN_ROWS:
+                outputs[name] = _grow(sample, _EXTREMES, gap, weights, 20)
+    if len(labelled) < max(len(examples), MIN_ROWS):
+        sample = _sample(examples, terms)
+    outputs["runtime"] = _grow(sample, _RUNTIME, np.log1p(sample.runtime_s), sample.by_job, 40)
     forest = Forest.of(list(outputs.values()))
     return BoostedModel(terms, list(outputs), forest, len(examples), examples[-1].job.end_s or 0)
 
 
-def _grow(name: str, inputs: Array, truth: Array) -> list[Tree]:
+def _sample(examples: Sequence[Example], terms: Sequence[str]) -> _Sample:
+    """Draws jobs in proportion to their weight, so that a fit takes the same time however long the history is."""
+    batches = [(job.key.submit_s // BATCH_S, job.request.user, job.request.nodes) for job, _ in examples]
+    sizes = Counter(batches)
+    by_job = np.array([sizes[batch] for batch in batches]) ** (BATCH_POWER - 1)
+    by_node_hours = by_job * np.array([max(job.runtime_s or 0, 1) * job.request.nodes for job, _ in examples]) ** 0.9
+    by_job, by_node_hours = by_job / by_job.sum(), by_node_hours / by_node_hours.sum()
+    chances = np.ones(len(examples))
+    if len(examples) > SAMPLED_JOBS:
+        chances = np.minimum(SAMPLED_JOBS * (by_job + by_node_hours) / 2, 1)
+    drawn = np.flatnonzero(np.random.default_rng(0).random(len(examples)) < chances)
+    owners = np.repeat(drawn, [len(examples[index].rows) for index in drawn])
+    jobs = [examples[index].job for index in owners]
+    inputs = np.full((len(jobs), len(COLUMNS) + len(terms)), ABSENT, np.float32)
+    inputs[:, : len(COLUMNS)] = [row for index in drawn for row in examples[index].rows]
+    places = term_places(terms)
+    for row, job in zip(inputs, jobs, strict=True):
+        set_terms(row, job.request, places)
+    return _Sample(
+        inputs,
+        np.log(np.array([job.label[:3] if job.label else [None] * 3 for job in jobs], float).clip(1)),
+        np.array([job.runtime_s for job in jobs], float),
+        (by_job / chances)[owners],
+        (by_node_hours / chances)[owners],
+        np.diff(owners, prepend=-1) == 0,
+    )
+
+
+def _grow(
+    sample: _Sample, columns: list[int], truth: Array, weights: Array, rounds: int, quantile: float = 0.5
+) -> list[Tree]:
     known = np.isfinite(truth)
-    options = {**_TREES, "quantile_alpha": 0.95 if name == "upper" else 0.5}
-    return boosted_trees(inputs[known], truth[known], None, options, 40)
+    inputs, weights = sample.inputs[known], weights[known]
+    # Constant and repeated columns would crowd the others out of each split's sample.
+    offered = [*columns, *range(len(COLUMNS), inputs.shape[1])]
+    distinct = {inputs[:, place].tobytes(): place for place in reversed(offered) if np.ptp(inputs[:, place])}
+    used = np.array(sorted(distinct.values()) or [0])
+    options = {
+        **_TREES,
+        "quantile_alpha": quantile,
+        "eta": 5 / rounds,
+        "min_child_weight": min(MIN_LEAF_ROWS, len(inputs) // 30),
+    }
+    trees = boosted_trees(inputs[:, used], truth[known], weights / weights.mean(), options, rounds)
+    return [tree._replace(feature=used[tree.feature.astype(int)]) for tree in trees]

@@ -1,6 +1,8 @@
 """Answers a request from the model, recent similar jobs and the calibration."""
 
-from math import exp, log
+from collections.abc import Sequence
+from math import exp, expm1, inf, log
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +11,13 @@ from hpcpower.domain.hardware import Hardware
 from hpcpower.domain.job import Request
 from hpcpower.domain.prediction import Basis, Prediction
 from hpcpower.learning.forest import Array
-from hpcpower.predict.blend import FIRST_WEIGHTS, MODEL, RUNNING, SOURCES, blend, shares
+from hpcpower.predict.blend import ALONE, BY_TOKENS, FIRST_WEIGHTS, MODEL, SEVERAL_NODES, SOURCES, WITH_SIBLINGS, shares
 from hpcpower.predict.boosted import BoostedModel
 from hpcpower.predict.examples import Estimate
 from hpcpower.predict.explanation import Explanation, ranked, similar_jobs
 from hpcpower.predict.model import Model
-from hpcpower.predict.recent import ABSENT, FIRST_GROUP, GROUP_COLUMNS, TOKENS, Power, Recent
-from hpcpower.predict.traits import BATCH, SAME_NAME, SIBLINGS, USER, group_keys
+from hpcpower.predict.recent import ABSENT, FIRST_GROUP, GROUP_COLUMNS, TOKENS, TOKENS_ABOVE, TOKENS_BELOW, Recent
+from hpcpower.predict.traits import BATCH, SAME_NAME, SIBLINGS, SIMILAR_NAME, GroupKey, group_keys
 from hpcpower.predict.updates import Answered, Calibration, Finished, Forgot, Installed, Measured, Moved, Update
 
 MAX_ANSWERS = 50_000
@@ -23,12 +25,14 @@ MAX_ANSWERS = 50_000
 GUESSED_MIN, GUESSED_AVG = 0.3, 0.75
 # For labels that have no extremes, as logarithms: a fifth above the average, and a third below.
 ASSUMED_ABOVE, ASSUMED_BELOW = 0.18, 0.4
+ENOUGH_JOBS = 200  # from here on the highest label, not the hardware, bounds a kind of job that is still rare
+TOKENS_IN_GAP = 0.3
 # Kinds of job, whose bounds are calibrated apart.
 STRANGER, FAMILIAR, SIBLING_ENDED, SIBLING_RUNNING = range(4)
 WAITED = 4
 
-_STRIDE = len(GROUP_COLUMNS)
-_RECENT, _LAST_S, _RECENT_S = (FIRST_GROUP + GROUP_COLUMNS.index(name) for name in ("recent", "last_s", "recent_s"))
+_USUAL_S = FIRST_GROUP + GROUP_COLUMNS.index("usual_s")
+_MODEL_ALONE = [float(source == MODEL) for source in range(len(SOURCES))]
 _NOTHING = Estimate()
 
 
@@ -38,6 +42,8 @@ class Trace(NamedTuple):
     prediction: Prediction
     row: Array
     sources: tuple[float, ...] = ()  # as SOURCES; empty for a guess
+    shares: Sequence[float] = ()
+    setting: int = ALONE
     kind: int = STRANGER
     raw_upper: float = 0.0
     above: float = 0.0
@@ -47,7 +53,7 @@ class Predictor:
     def __init__(self, model: Model | None = None) -> None:
         self.model = model
         self.recent = Recent()
-        self.calibration = Calibration(FIRST_WEIGHTS, {})
+        self.calibration = Calibration({}, {})
         self.answers: dict[Request, Estimate] = {}
 
     def apply(self, update: Update) -> None:
@@ -68,7 +74,7 @@ class Predictor:
                 self.answers[update.request] = update.estimate
             case Forgot():
                 self.recent.forget_power()
-                self.model, self.answers, self.calibration = None, {}, Calibration(FIRST_WEIGHTS, {})
+                self.model, self.answers, self.calibration = None, {}, Calibration({}, {})
 
     def predict(self, request: Request, now_s: float, hardware: Hardware, submit_s: float | None = None) -> Prediction:
         """`submit_s` is for a job already in the queue: it tells which jobs are its siblings."""
@@ -78,14 +84,11 @@ class Predictor:
         trace = self.trace(request, now_s, hardware, submit_s)
         if not trace.sources:
             return Explanation(trace.prediction, (), (("partition's hardware", 1.0),), ())
-        model, used = self.model, trace.sources[MODEL] != ABSENT
-        weights = dict(zip(SOURCES, shares(trace.sources, self.calibration.weights), strict=True))
+        model, weights = self.model, dict(zip(SOURCES, trace.shares, strict=True))
         if isinstance(model, BoostedModel):
             fields = model.fields(request, trace.row)
-        elif model is not None and used:
-            weights, fields = {SOURCES[MODEL]: 1.0}, model.fields(request)
         else:
-            fields = {}
+            fields = model.fields(request) if model is not None else {}
         return Explanation(trace.prediction, similar_jobs(request, self.recent.jobs), ranked(weights), ranked(fields))
 
     def trace(self, request: Request, now_s: float, hardware: Hardware, submit_s: float | None = None) -> Trace:
@@ -101,25 +104,38 @@ class Predictor:
 
         draw = recent.draw
         running = draw.get(keys[SIBLINGS]) or draw.get(keys[BATCH]) or draw.get(keys[SAME_NAME], ABSENT)
-        sources = (estimate.avg or ABSENT, running, values[TOKENS], *values[_RECENT::_STRIDE])
-        avg = blend(sources, self.calibration.weights)
-        if estimate.avg is not None and not isinstance(self.model, BoostedModel):
-            avg = estimate.avg
-        nearest = next(filter(None, map(recent.power.get, keys[1:])), Power(spread=0, above=0, below=0))
-        above = max(nearest.above if estimate.above is None else estimate.above, 0) if recent.has_max else ASSUMED_ABOVE
-        below = max(nearest.below if estimate.below is None else estimate.below, 0) if recent.has_min else ASSUMED_BELOW
-        kind = _kind(sources) + WAITED * (now_s > submit_s)
-        raw_upper = avg + 0.2 if estimate.upper is None or running != ABSENT else estimate.upper
+        latest, lasting, above, below = recent.pooled(keys)
+        by_model = estimate.avg or ABSENT
+        sources = (by_model, estimate.sustained or ABSENT, values[TOKENS], latest, lasting, running)
+        kind = _kind(recent, keys, running != ABSENT)
+        setting = WITH_SIBLINGS * (kind >= SIBLING_ENDED) + SEVERAL_NODES * (request.nodes > 1)
+        weights = self.calibration.weights.get(setting) or FIRST_WEIGHTS[setting]
+        published = by_model != ABSENT and not isinstance(self.model, BoostedModel)
+        parts = _MODEL_ALONE if published else shares(sources, weights)
+        avg = sum(map(mul, sources, parts))
+        above = _gap(parts, above, estimate.above, values[TOKENS_ABOVE]) if recent.has_max else ASSUMED_ABOVE
+        below = _gap(parts, below, estimate.below, values[TOKENS_BELOW]) if recent.has_min else ASSUMED_BELOW
 
-        if (margins := self.calibration.margins.get(kind)) and recent.knows_partition(request):
-            upper = max(raw_upper + margins[0], avg)
-            upper_max = upper + above if margins[1] is None else raw_upper + above + margins[1]
-        else:
-            upper = upper_max = max(log(max(_peak_w(request, hardware), recent.highest_node_w)), avg)
-        basis = Basis.HISTORY if estimate.avg is None else Basis.MODEL
+        kind += WAITED * (now_s > submit_s)
+        raw_upper = avg
+        if estimate.upper is not None and running == ABSENT:
+            raw_upper = max(estimate.upper, avg)
         high = avg + above
+        upper, upper_max = self._bounds(request, hardware, kind, raw_upper, above)
+        upper = max(upper, avg)
+        basis = Basis.HISTORY if estimate.avg is None else Basis.MODEL
         watts = (exp(avg - below), exp(avg), exp(high), exp(upper), exp(max(upper_max, upper, high)))
-        return Trace(Prediction(*watts, runtime_s, basis), row, sources, kind, raw_upper, above)
+        return Trace(Prediction(*watts, runtime_s, basis), row, sources, parts, setting, kind, raw_upper, above)
+
+    def _bounds(self, request: Request, hardware: Hardware, kind: int, raw: float, above: float) -> tuple[float, float]:
+        recent = self.recent
+        if recent.knows_partition(request):
+            if margins := self.calibration.margins.get(kind):
+                return raw + margins[0], raw + above + (margins[0] if margins[1] is None else margins[1])
+            if len(recent.jobs) >= ENOUGH_JOBS:
+                return log(recent.highest_node_w), log(recent.highest_node_w) + above
+        peak = log(max(_peak_w(request, hardware), recent.highest_node_w))
+        return peak, peak
 
     def _estimate(self, request: Request, row: Array) -> Estimate:
         model = self.model
@@ -132,20 +148,31 @@ class Predictor:
         return _NOTHING if model.name.startswith("sb+") else model.estimate(request, None)
 
 
-def _kind(sources: tuple[float, ...]) -> int:
-    groups = sources[3:]
-    if sources[RUNNING] != ABSENT:
+def _kind(recent: Recent, keys: tuple[GroupKey, ...], running: bool) -> int:
+    if running:
         return SIBLING_RUNNING
-    if groups[BATCH] != ABSENT:
+    if keys[BATCH] in recent.power:
         return SIBLING_ENDED
-    return STRANGER if groups[USER] == ABSENT else FAMILIAR
+    return FAMILIAR if keys[SIMILAR_NAME] in recent.power else STRANGER
+
+
+def _gap(parts: Sequence[float], pooled: float, by_model: float | None, by_tokens: float) -> float:
+    """From the average to an extreme, with the weights that the sources have for the average."""
+    if parts is _MODEL_ALONE and by_model is not None:
+        return max(by_model, 0)
+    if by_model is not None:
+        by_model += TOKENS_IN_GAP * (by_tokens - by_model)
+    gap = pooled + parts[BY_TOKENS] * (by_tokens - pooled)
+    return max(gap if by_model is None else gap + parts[MODEL] * (by_model - pooled), 0)
 
 
 def _runtime_s(request: Request, estimate: Estimate, values: list[float]) -> float | None:
-    runtime_s = estimate.runtime_s
-    if runtime_s is None:
-        runtime_s = next((each for each in values[_RECENT_S::_STRIDE] if each != ABSENT), request.time_limit_s)
-    return None if runtime_s is None else float(min(max(runtime_s, 1), request.time_limit_s or runtime_s + 1e9))
+    limit_s = request.time_limit_s
+    if estimate.runtime is not None:
+        runtime_s: float | None = expm1(estimate.runtime)
+    else:
+        runtime_s = next((each for each in values[_USUAL_S :: len(GROUP_COLUMNS)] if each != ABSENT), limit_s)
+    return None if runtime_s is None else float(min(max(runtime_s, 1), limit_s or inf))
 
 
 def _peak_w(request: Request, hardware: Hardware) -> float:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from hpcpower.predict.examples import Estimate
 Embedder = Callable[[Sequence[str]], Array]
 
 NEIGHBOURS = 5
+MAX_EMBEDDING_WIDTH = 4096
 TEXT_FIELDS = ("user", "name", "account", "partition", "qos")
 NUMBER_FIELDS = ("nodes", "cpus", "gpus", "mem_mb", "time_limit_s")
 TARGETS = ("avg_node_w", "max_node_w", "min_node_w")
@@ -54,20 +54,16 @@ class PublishedModel:
     neighbours: Mapping[str, Array]  # for KNN: the distinct `rows`, and the `watts` and `row_of` their latest jobs
     rehearsal: "PublishedModel | None" = None
 
-    @cached_property
-    def _rows(self) -> Array:
-        return self.neighbours["rows"]
-
     def estimate(self, request: Request, embedder: Embedder | None) -> Estimate:
         row = _encode(self.name, self.codes, [request], embedder)[0]
         if self.forest is not None:
             watts = self.forest.predict(row)
         else:
-            distances = np.square(self._rows - row).sum(axis=1)[self.neighbours["row_of"]]
+            distances = np.square(self.neighbours["rows"] - row).sum(axis=1)[self.neighbours["row_of"]]
             watts = self.neighbours["watts"][np.argpartition(distances, NEIGHBOURS - 1)[:NEIGHBOURS]].mean(axis=0)
         logs = {target: math.log(max(value, 1)) for target, value in zip(self.targets, watts.tolist(), strict=True)}
         avg = logs["avg_node_w"]
-        return Estimate(avg, None, logs.get("max_node_w", avg) - avg, avg - logs.get("min_node_w", avg))
+        return Estimate(avg, above=logs.get("max_node_w", avg) - avg, below=avg - logs.get("min_node_w", avg))
 
     def fields(self, request: Request) -> Mapping[str, float]:
         if self.forest is None or not self.name.startswith("int+"):
@@ -94,8 +90,9 @@ class PublishedModel:
     @classmethod
     def from_parts(cls, header: Mapping[str, Any], arrays: Mapping[str, Array], prefix: str = "") -> "PublishedModel":
         knn = header["name"].endswith("knn")
+        width = MAX_EMBEDDING_WIDTH if header["name"].startswith("sb+") else len(TEXT_FIELDS + NUMBER_FIELDS)
         return cls(
-            forest=None if knn else Forest.from_arrays(arrays, prefix),
+            forest=None if knn else Forest.from_arrays(arrays, prefix, width),
             neighbours={key: arrays[prefix + key] for key in ("rows", "watts", "row_of") if knn},
             rehearsal=cls.from_parts(header, arrays, "rehearsal_") if header["rehearsal"] and not prefix else None,
             **header["rehearsal" if prefix else "model"],
@@ -103,7 +100,7 @@ class PublishedModel:
 
 
 def fit_published(name: str, jobs: Sequence[Job], embedder: Embedder | None) -> PublishedModel:
-    """`jobs` all have labels. An extreme is learnt if every one of them has it."""
+    """`jobs` all have labels. An extreme is learnt if most of them have it."""
     jobs = sorted(jobs, key=lambda job: job.key.submit_s)
     values = (f"{field}={getattr(job.request, field)}" for job in jobs for field in TEXT_FIELDS)
     codes = {value: code for code, value in enumerate(dict.fromkeys(values))} if name.startswith("int+") else {}

@@ -6,13 +6,14 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from hpcpower.domain.job import Job, Request
-from hpcpower.predict.traits import BATCH, GROUPS, NUMBERS, GroupKey, group_keys, traits
+from hpcpower.learning.linear import OnlineLinear
+from hpcpower.predict.traits import GROUPS, NUMBERS, SAME_NAME, GroupKey, group_keys, traits
 
 MAX_ENTRIES = 150_000
 REMEMBERED_JOBS = 3000
 ABSENT = -1.0
-FAST, SLOW = 0.3, 0.05  # how far one job moves an average
-TOKEN_STEP = 0.3
+POOLED_JOBS = 30  # a group of this many counts as much as the broader one
+FAST, SLOW, LASTING = 0.3, 0.05, 0.001  # how far one job moves an average
 
 
 class Power(NamedTuple):
@@ -21,6 +22,7 @@ class Power(NamedTuple):
     jobs: float = 0
     recent: float = ABSENT
     usual: float = ABSENT
+    lasting: float = ABSENT
     spread: float = ABSENT
     by_node_hours: float = ABSENT
     above: float = ABSENT
@@ -39,16 +41,18 @@ class Runtime(NamedTuple):
 
 
 _NO_POWER, _NO_RUNTIME, _NO_LOAD = Power(), Runtime(), (0, 0, 0)
-POWER_COLUMNS = Power._fields[:7]
+POWER_COLUMNS = Power._fields[:8]
 GROUP_COLUMNS = (*POWER_COLUMNS, *Runtime._fields[:5], "age", "waiting", "running", "elapsed")
 # Each column of a row, as (the field or group that it comes from, the figure).
 COLUMNS = (
     *((field, "asked") for field in NUMBERS),
-    ("time in the queue", "asked"),
+    ("time in the queue", "wait"),
     ("name and request tokens", "tokens"),
+    ("name and request tokens", "tokens above"),
+    ("name and request tokens", "tokens below"),
     *((group, column) for group in GROUPS for column in GROUP_COLUMNS),
 )
-WAIT, TOKENS, FIRST_GROUP = range(len(NUMBERS), len(NUMBERS) + 3)
+WAIT, TOKENS, TOKENS_ABOVE, TOKENS_BELOW, FIRST_GROUP = range(len(NUMBERS), len(NUMBERS) + 5)
 
 
 class Recent:
@@ -66,8 +70,7 @@ class Recent:
         self.has_min = self.has_max = False
         self._partitions: set[str] = set()
         self._most_node_gpus = -1.0
-        self._token_weights: dict[str, float] = {}
-        self._level = 0.0
+        self._by_tokens = (OnlineLinear(), OnlineLinear(), OnlineLinear())  # average, maximum, minimum
 
     def knows_hardware(self, request: Request) -> bool:
         """Jobs with fewer GPUs say little about this one."""
@@ -79,17 +82,32 @@ class Recent:
         return "" in partitions or not request.partition or partitions.issuperset(request.partition.split(","))
 
     def row(self, request: Request, keys: tuple[GroupKey, ...], submit_s: float, now_s: float) -> list[float]:
-        numbers, _, marks, _ = traits(request)
-        row = [*numbers, max(now_s - submit_s, 0), self._by_tokens(marks) if self.jobs else ABSENT]
+        numbers, _, _, slots, _ = traits(request)
+        avg, high, low = (each.predict(slots) or ABSENT for each in self._by_tokens)
+        above, below = high - avg if self.has_max else 0, avg - low if self.has_min else 0
+        row = [*numbers, max(now_s - submit_s, 0), avg, above, below]
         powers, runtimes, loads, newest_s = self.power.get, self.runtime.get, self.load.get, self._newest_s
         for key in keys:
             runtime = runtimes(key, _NO_RUNTIME)
             waiting, running, starts_s = loads(key, _NO_LOAD)
-            row += powers(key, _NO_POWER)[:7]
+            row += powers(key, _NO_POWER)[:8]
             row += runtime
             row[-1] = newest_s - runtime[5] if runtime[0] else ABSENT
             row += (waiting, running, now_s - starts_s / running if running else ABSENT)
         return row
+
+    def pooled(self, keys: tuple[GroupKey, ...]) -> tuple[float, float, float, float]:
+        """The latest and the lasting average, `above` and `below`: each group corrects the broader one before it."""
+        latest = lasting = ABSENT
+        above = below = 0.0
+        for group in filter(None, map(self.power.get, reversed(keys))):
+            jobs = group[0]
+            quick, slow = (1, 1) if latest == ABSENT else (jobs / (jobs + 0.5), jobs / (jobs + POOLED_JOBS))
+            latest += (group.recent - latest) * quick
+            lasting += (group.lasting - lasting) * slow
+            above += (group.above - above) * slow
+            below += (group.below - below) * slow
+        return latest, lasting, above, below
 
     def move(self, request: Request, submit_s: int, waiting: int, running: int, start_s: int) -> None:
         """Adds to the counts of waiting and running jobs."""
@@ -104,7 +122,7 @@ class Recent:
 
     def measure(self, request: Request, submit_s: int, node_w: float) -> None:
         power = math.log(node_w)
-        for key in group_keys(request, submit_s)[: BATCH + 2]:
+        for key in group_keys(request, submit_s)[: SAME_NAME + 1]:
             old = self.draw.get(key, power)
             self.draw[key] = old + FAST * (power - old)
 
@@ -132,39 +150,34 @@ class Recent:
         fall = math.log(max(label.avg_node_w / max(label.min_node_w, 1), 1)) if label.min_node_w is not None else 0
         powers = self.power
         for key in keys:
-            jobs, recent, usual, spread, heavy, above, below, node_s, _ = powers.pop(key, _NO_POWER)
+            jobs, recent, usual, lasting, spread, heavy, above, below, node_s, _ = powers.pop(key, _NO_POWER)
             jobs += 1
             share = 1 / jobs
             slow = share if share > SLOW else SLOW
             spread += ((abs(power - recent) if jobs > 1 else 0) - spread) * slow
             recent += (power - recent) * (share if share > FAST else FAST)
             usual += (power - usual) * slow
-            node_s = node_s * 0.99 + job_node_s
+            long = share if share > LASTING else LASTING
+            lasting += (power - lasting) * long
+            node_s = node_s * (1 - LASTING) + job_node_s
             heavy += (power - heavy) * job_node_s / node_s
-            above += (rise - above) * slow
-            below += (fall - below) * slow
-            powers[key] = _new(Power, (jobs, recent, usual, spread, heavy, above, below, node_s, end_s))
+            above += (rise - above) * long
+            below += (fall - below) * long
+            powers[key] = _new(Power, (jobs, recent, usual, lasting, spread, heavy, above, below, node_s, end_s))
         _trim(powers)
-        self._learn_tokens(traits(request).marks, power)
+        slots = traits(request).slots
+        by_avg, by_max, by_min = self._by_tokens
+        by_avg.learn(slots, power)
+        if label.max_node_w is not None:
+            by_max.learn(slots, power + rise)
+        if label.min_node_w is not None:
+            by_min.learn(slots, power - fall)
         self.jobs.append(job)
         self.highest_node_w = max(self.highest_node_w, label.avg_node_w)
         self.has_min |= label.min_node_w is not None
         self.has_max |= label.max_node_w is not None
         self._partitions.add(request.partition)
         self._most_node_gpus = max(self._most_node_gpus, request.gpus / request.nodes)
-
-    def _by_tokens(self, marks: tuple[str, ...]) -> float:
-        return self._level + sum(filter(None, map(self._token_weights.get, marks)))
-
-    def _learn_tokens(self, marks: tuple[str, ...], power: float) -> None:
-        """One step of a linear model, which knows a new word after a single job."""
-        if not self.jobs:
-            self._level = power
-        weights = self._token_weights
-        step = TOKEN_STEP * (power - self._by_tokens(marks)) / len(marks)
-        for mark in marks:
-            weights[mark] = weights.pop(mark, 0.0) + step
-        _trim(weights)
 
 
 _new = tuple.__new__  # a third of the time that a named tuple's own constructor takes
@@ -173,5 +186,5 @@ _new = tuple.__new__  # a third of the time that a named tuple's own constructor
 def _trim(entries: dict[Any, Any]) -> None:
     """Entries are put back on every change, so the first are the stalest."""
     if len(entries) > MAX_ENTRIES:
-        for key in list(islice(entries, MAX_ENTRIES // 100)):
+        for key in list(islice(entries, len(entries) - MAX_ENTRIES * 99 // 100)):
             del entries[key]

@@ -25,25 +25,28 @@ class Accuracy(NamedTuple):
 
 class Scorer:
     def __init__(self) -> None:
-        self._sources = SourceErrors()
+        self._sources: defaultdict[int, SourceErrors] = defaultdict(SourceErrors)
+        self._mean_node_s = 0.0
         self._bounds: defaultdict[int, RollingBound] = defaultdict(RollingBound)
         self._max_bounds: defaultdict[int, RollingBound] = defaultdict(RollingBound)
         self._outcomes: deque[tuple[float, bool]] = deque(maxlen=RECENT_JOBS)
         self._lately = self._usually = 0.0
         self.count = 0
 
-    def add(self, trace: Trace, label: Label, *, at_submit: bool) -> None:
+    def add(self, trace: Trace, label: Label, node_s: float, *, at_submit: bool) -> None:
         prediction = trace.prediction
         covered = label.avg_node_w <= prediction.upper_node_w
         if at_submit:
             error = abs(prediction.avg_node_w / label.avg_node_w - 1)
             self._outcomes.append((error, covered))
             self.count += 1
+            self._mean_node_s += (node_s - self._mean_node_s) / min(self.count, 10 * RECENT_JOBS)
             self._lately += (error - self._lately) / min(self.count, DRIFT_JOBS)
             self._usually += (error - self._usually) / min(self.count, RECENT_JOBS)
         if trace.sources:
             truth = math.log(label.avg_node_w)
-            self._sources.add(trace.sources, math.log(prediction.avg_node_w), truth)
+            weight = 1 + node_s / self._mean_node_s
+            self._sources[trace.setting].add(trace.sources, math.log(prediction.avg_node_w), truth, weight)
             self._bounds[trace.kind].add(truth - trace.raw_upper, covered)
             if label.max_node_w:
                 excess = math.log(label.max_node_w) - trace.raw_upper - trace.above
@@ -51,11 +54,12 @@ class Scorer:
 
     def calibration(self) -> Calibration:
         margins = {
-            kind: (margin, self._max_bounds[kind].margin())
+            # The model's own bound is never lowered: one large, even batch can fill the whole window.
+            kind: (max(margin, 0), self._max_bounds[kind].margin())
             for kind, bound in self._bounds.items()
             if (margin := bound.margin()) is not None
         }
-        return Calibration(self._sources.weights(), margins)
+        return Calibration({setting: errors.weights(setting) for setting, errors in self._sources.items()}, margins)
 
     def drifting(self) -> bool:
         return self._lately > DRIFT_RATIO * self._usually

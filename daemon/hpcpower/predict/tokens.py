@@ -1,7 +1,6 @@
 """What a batch script runs, without anything that could be a secret."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from itertools import islice
 
@@ -24,13 +23,17 @@ _PIECE = re.compile(
 _PROGRAM = re.compile(r"(?:[\w$./{}~+-]*/)?([A-Za-z][\w.+-]{0,31})", re.ASCII)
 _MODULE = re.compile(r"([A-Za-z][\w+-]{0,31})(?:/[\w./+-]*)?", re.ASCII)
 _ASSIGNMENT = re.compile(r"\w+(?:\[[^]]*\])?\+?=")
-_PREFIXES = frozenset(shlex.split("if then else elif do while until time exec nohup env ! {"))
-_LAUNCHERS = frozenset(shlex.split("srun mpirun mpiexec mpiexec.hydra aprun jsrun ibrun"))
-_COUNT_OPTIONS = frozenset(shlex.split("-n -np -N -c -G -ppn --np --ntasks --nodes --cpus-per-task --gpus"))
-_FLAGS = frozenset(shlex.split("-l -u -v --label --unbuffered --exclusive --exact --overlap --oversubscribe"))
-_HOUSEKEEPING = frozenset(
-    shlex.split("cat cd cp date done echo exit export fi for ls mkdir mv printf pwd rm set source ulimit unset wait")
-)
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_PREFIXES = _words("if then else elif do while until time exec nohup env ! {")
+_LAUNCHERS = _words("srun mpirun mpiexec mpiexec.hydra aprun jsrun ibrun")
+_COUNT_OPTIONS = _words("-n -np -N -c -G -ppn --np --ntasks --nodes --cpus-per-task --gpus")
+_FLAGS = _words("-l -u -v --label --unbuffered --exclusive --exact --overlap --oversubscribe")
+_HOUSEKEEPING = _words("cat cd cp date done echo export fi for ls mkdir mv printf pwd rm set source ulimit unset wait")
 
 
 def script_tokens(script: bytes) -> tuple[str, ...]:
@@ -48,8 +51,10 @@ def _commands(text: str) -> Iterator[list[str]]:
     redirected = False
     for piece in _PIECE.finditer(text):
         kind = piece.lastgroup
-        if kind == "stop" or (kind == "word" and not words and piece[0] == "case"):
-            break  # what follows is text or patterns, which would read as commands
+        word = piece[0] if kind == "word" else ""
+        nested = re.search(r"\$\([^)]*[\"'(]", word)
+        if kind == "stop" or nested or word in ("case", "=~") or (word == "exit" and not words):
+            break  # what follows may be text or patterns, which would read as commands
         if kind == "word" and not redirected:
             words.append(piece[0])
         elif kind == "end" and words:

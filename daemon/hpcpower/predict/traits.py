@@ -5,15 +5,18 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from hpcpower.domain.job import Request
+from hpcpower.learning.forest import Array
+from hpcpower.learning.linear import slots
 
 GroupKey = tuple[object, ...]
 
 MAX_NAME_PARTS = 14
-BATCH_S = 120
+BATCH_S, SESSION_S = 120, 1800
 # From the most particular to the most general.
 GROUPS = (
     "array siblings",
     "same batch",
+    "same session",
     "same name",
     "similar name",
     "same user and size",
@@ -21,7 +24,7 @@ GROUPS = (
     "same size",
     "same kind of node",
 )
-SIBLINGS, BATCH, SAME_NAME, SIMILAR_NAME, USER_AND_SIZE, USER, SIZE, NODE_KIND = range(len(GROUPS))
+SIBLINGS, BATCH, SESSION, SAME_NAME, SIMILAR_NAME, USER_AND_SIZE, USER, SIZE, NODE_KIND = range(len(GROUPS))
 NUMBERS = ("nodes", "cpus", "cpus per node", "gpus per node", "memory per node", "time limit", "exclusive")
 
 _NAME_PART = re.compile(r"([^\W\d_]+)(\d{0,9})\d*|(\d{1,9})\d*")
@@ -31,7 +34,8 @@ class Traits(NamedTuple):
     numbers: tuple[float, ...]  # as NUMBERS, with -1 for what was not asked
     terms: dict[str, float]  # 1 for a word or a field's value; for `name#word`, the number that follows the word
     marks: tuple[str, ...]  # the same as plain tokens, for telling how alike two jobs are
-    groups: tuple[GroupKey, ...]  # all but the two that depend on the submit time
+    slots: Array  # and hashed, for the linear model
+    groups: tuple[GroupKey, ...]  # all but those that depend on the submit time
 
 
 @lru_cache(maxsize=4096)
@@ -60,6 +64,7 @@ def traits(request: Request) -> Traits:
         (nodes, cpus or -1, node_cpus, node_gpus, mem_mb / nodes if mem_mb else -1, limit_s or -1, exclusive),
         terms,
         tuple(marks),
+        slots(marks, f"{user} {words[0] if words else ''}"),
         (
             (SAME_NAME, user, name, size, mem_mb, limit_s),
             (SIMILAR_NAME, user, partition, node_gpus, *words),
@@ -74,4 +79,9 @@ def traits(request: Request) -> Traits:
 def group_keys(request: Request, submit_s: float) -> tuple[GroupKey, ...]:
     """One key for each of GROUPS."""
     groups = traits(request).groups
-    return ((SIBLINGS, int(submit_s), groups[0]), (BATCH, int(submit_s) // BATCH_S, groups[2]), *groups)
+    return (
+        (SIBLINGS, int(submit_s), groups[0]),
+        (BATCH, int(submit_s) // BATCH_S, groups[2]),
+        (SESSION, int(submit_s) // SESSION_S, groups[2]),
+        *groups,
+    )

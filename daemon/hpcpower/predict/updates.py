@@ -29,9 +29,9 @@ class Finished(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    """What recent errors have taught: each source's weight, and for each kind of job the margins of its two bounds."""
+    """What recent errors have taught, by kind of job: each source's weight, and the margins of the two bounds."""
 
-    weights: tuple[float, ...]
+    weights: Mapping[int, tuple[float, ...]]
     margins: Mapping[int, tuple[float, float | None]]
 
 

@@ -36,7 +36,7 @@ def published_watts(
         places = np.flatnonzero(fit_times_s == now_s)
         answers = {}
         for request in {jobs[place].request for place in places}:
-            avg, _, above, below, _ = (figure or 0.0 for figure in model.estimate(request, embedder))
+            avg, _, _, above, below, _ = (figure or 0.0 for figure in model.estimate(request, embedder))
             answers[request] = (math.exp(avg - below), math.exp(avg), math.exp(avg + above))
         watts[places] = [answers[jobs[place].request] for place in places]
     return watts
