@@ -90,9 +90,9 @@ def _sample(examples: Sequence[Example], terms: Sequence[str]) -> _Sample:
     chances = np.ones(len(examples))
     if len(examples) > SAMPLED_JOBS:
         chances = np.minimum(SAMPLED_JOBS * (by_job + by_node_hours) / 2, 1)
-    drawn = np.flatnonzero(np.random.default_rng(0).random(len(examples)) < chances)
+    drawn = np.flatnonzero(np.random.default_rng(0).random(len(examples)) < chances).tolist()
     owners = np.repeat(drawn, [len(examples[index].rows) for index in drawn])
-    jobs = [examples[index].job for index in owners]
+    jobs = [examples[index].job for index in owners.tolist()]
     inputs = np.full((len(jobs), len(COLUMNS) + len(terms)), ABSENT, np.float32)
     inputs[:, : len(COLUMNS)] = [row for index in drawn for row in examples[index].rows]
     places = term_places(terms)
