@@ -22,6 +22,7 @@ class Folded(NamedTuple):
     whole_node: bool
     device_w: dict[str, float]
     gpus: dict[str, Gpu]
+    gpu_readings: dict[str, list[Reading]]
 
 
 def fold(frames: Sequence[Frame], rest_of_node_w: float | None) -> Folded:
@@ -48,7 +49,8 @@ def fold(frames: Sequence[Frame], rest_of_node_w: float | None) -> Folded:
         power = Power(meter_w, cpu_w, gpu_w)
     elif device_w and len(device_w) == len(means) and heard_s >= half_s:
         power = Power(sum(device_w.values()) + (rest_of_node_w or 0), cpu_w, gpu_w)
-    return Folded(start_s, end_s, power, meter_w is not None or rest_of_node_w is not None, device_w, gpus)
+    readings = {uuid: [reading for _, reading in series[Part.GPU, uuid]] for uuid in gpus}
+    return Folded(start_s, end_s, power, meter_w is not None or rest_of_node_w is not None, device_w, gpus, readings)
 
 
 def _mean(values: list[tuple[float, float | None]], least_s: float) -> float | None:

@@ -95,6 +95,8 @@ class Sampler:
         sample = pb.NodeSample(end_time=folded.end_s, interval_s=span_s)
         self._fill_use(sample.use, usage, self._cpus.count)
         for uuid, gpu in gpus.items():
+            job_id = next(iter(holders[uuid])) if len(holders[uuid]) == 1 else ""
+            trace = folded.gpu_readings.get(uuid, []) if job_id else []
             sample.gpus.add(
                 uuid=uuid,
                 power_w=folded.device_w.get(uuid),
@@ -103,7 +105,9 @@ class Sampler:
                 min_limit_w=gpu.min_limit_w,
                 max_limit_w=gpu.max_limit_w,
                 throttled=gpu.throttled,
-                job_id=next(iter(holders[uuid])) if len(holders[uuid]) == 1 else "",
+                job_id=job_id,
+                trace_power_w=[_whole(each.power_w) for each in trace],
+                trace_util_pct=[_whole(each.gpu and each.gpu.util_pct) for each in trace],
             )
         claims = []
         for job in jobs:
@@ -171,6 +175,10 @@ class Sampler:
             for entry in sample.jobs
             if not entry.last
         }
+
+
+def _whole(value: float | None) -> int:
+    return -1 if value is None else round(value)
 
 
 def _mean_util_pct(held: Mapping[str, float], gpus: Mapping[str, Gpu]) -> float | None:

@@ -19,6 +19,7 @@ _DEAD_BAND = 0.02  # a limit is not raised for less than this, which is only noi
 class _Lease(NamedTuple):
     target_w: float
     until_s: float
+    needs_w: Mapping[str, float]
 
 
 class Capper:
@@ -41,7 +42,11 @@ class Capper:
     def set_leases(self, leases: Iterable[pb.CapLease]) -> None:
         now_s, before = self._clock(), self._leases
         self._leases = {
-            lease.job_id: _Lease(lease.target_w, now_s + min(lease.lease_s, self._config.max_lease_s))
+            lease.job_id: _Lease(
+                lease.target_w,
+                now_s + min(lease.lease_s, self._config.max_lease_s),
+                {uuid: math.ceil(need_w) for uuid, need_w in lease.gpu_need_w.items() if 0 <= need_w < math.inf},
+            )
             for lease in leases
             if self._config.allow_caps and 0 < lease.target_w < math.inf and lease.lease_s > 0
         }
@@ -69,7 +74,7 @@ class Capper:
         """Returns the seconds until it must run again even if nothing changes."""
         now_s = self._clock()
         leases = {job_id: lease for job_id, lease in self._leases.items() if lease.until_s > now_s}
-        states = [self._apply(job_id, lease.target_w) for job_id, lease in leases.items()]
+        states = [self._apply(job_id, lease) for job_id, lease in leases.items()]
         kept = {limit.device for state in states for limit in state.limits}
         self._unrestored = bool(self.restore(self._ledger.devices() - kept))
         self.states = states
@@ -90,8 +95,8 @@ class Capper:
         self._problem.set("; ".join(problems))
         return problems
 
-    def _apply(self, job_id: str, target_w: float) -> pb.CapState:
-        state = pb.CapState(job_id=job_id, target_w=target_w)
+    def _apply(self, job_id: str, lease: _Lease) -> pb.CapState:
+        state = pb.CapState(job_id=job_id, target_w=lease.target_w)
         if (holding := self._holdings.get(job_id)) is None:
             state.problem = "the job is not on this node"
             return state
@@ -101,7 +106,7 @@ class Capper:
             problems.append("the job's power is not measured, so its limits are not adjusted")
             limits = {d: watts for d, (job, watts) in self._applied.items() if job == job_id and d in ranges}
         else:
-            limits, state.expected_w = divide(target_w, holding.power_w, holding, ranges)
+            limits, state.expected_w = divide(lease.target_w, holding.power_w, holding, ranges, lease.needs_w)
         for device, watts in limits.items():
             try:
                 limit_w = self._lower(job_id, device, watts)

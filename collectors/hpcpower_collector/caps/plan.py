@@ -19,11 +19,15 @@ class Range(NamedTuple):
 
 
 def divide(
-    target_w: float, power_w: float, holding: Holding, ranges: Mapping[str, Range]
+    target_w: float,
+    power_w: float,
+    holding: Holding,
+    ranges: Mapping[str, Range],
+    needs_w: Mapping[str, float] | None = None,
 ) -> tuple[dict[str, float], float]:
     """The limits to lower, and the draw to expect. Devices without a range cannot be limited.
 
-    GPUs take the cut first, all alike. CPU packages follow only when the GPUs can go no lower, since a slow CPU starves
+    GPUs take the cut first. CPU packages follow only when the GPUs can go no lower, since a slow CPU starves
     the GPUs while saving little.
     """
     gpus = {device: ranges[device] for device in holding.gpu_w if device in ranges}
@@ -31,11 +35,23 @@ def divide(
     draw_w = {device: watts for device, watts in {**holding.gpu_w, **holding.package_w}.items() if device in ranges}
     fixed_w = power_w - sum(draw_w.values())
     for_gpus_w = target_w - fixed_w - _CPU_HEADROOM * sum(draw_w[device] for device in packages)
-    limits = _spread(for_gpus_w, gpus)
+    if needs_w and set(gpus) <= set(needs_w):
+        # Headroom for the CPUs is not worth cutting into what the GPUs are forecast to need.
+        left_w = target_w - fixed_w - sum(draw_w[device] for device in packages)
+        for_gpus_w = max(for_gpus_w, min(left_w, sum(max(needs_w[d], span.low_w) for d, span in gpus.items())))
+    limits = share_out(for_gpus_w, gpus, needs_w or {})
     if not gpus or for_gpus_w < sum(span.low_w for span in gpus.values()):
         limits |= _spread(target_w - fixed_w - sum(limits.values()), packages)
     lowered = {device: watts for device, watts in limits.items() if watts < ranges[device].high_w}
     return lowered, fixed_w + sum(min(watts, lowered.get(device, watts)) for device, watts in draw_w.items())
+
+
+def share_out(total_w: float, ranges: Mapping[str, Range], needs_w: Mapping[str, float]) -> dict[str, float]:
+    """No GPU goes below its forecast need until all are down to theirs. One without a forecast needs its whole range."""
+    needs_w = {device: min(max(needs_w.get(device, high), low), high) for device, (low, high) in ranges.items()}
+    if total_w >= sum(needs_w.values()):
+        return _spread(total_w, {device: Range(needs_w[device], span.high_w) for device, span in ranges.items()})
+    return _spread(total_w, {device: Range(span.low_w, needs_w[device]) for device, span in ranges.items()})
 
 
 def _spread(total_w: float, ranges: Mapping[str, Range]) -> dict[str, float]:

@@ -304,6 +304,8 @@ class GpuSample(_message.Message):
     MAX_LIMIT_W_FIELD_NUMBER: _builtins.int
     THROTTLED_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
+    TRACE_POWER_W_FIELD_NUMBER: _builtins.int
+    TRACE_UTIL_PCT_FIELD_NUMBER: _builtins.int
     uuid: _builtins.str
     power_w: _builtins.float
     util_pct: _builtins.float
@@ -314,6 +316,12 @@ class GpuSample(_message.Message):
     """by heat, a power brake or a lowered limit; running at its usual limit does not count"""
     job_id: _builtins.str
     """empty when no job holds it, or several do"""
+    @_builtins.property
+    def trace_power_w(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each reading of the interval, oldest first, while one job holds it; -1 where it is missing."""
+
+    @_builtins.property
+    def trace_util_pct(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -325,10 +333,12 @@ class GpuSample(_message.Message):
         max_limit_w: _builtins.float | None = ...,
         throttled: _builtins.bool = ...,
         job_id: _builtins.str = ...,
+        trace_power_w: _abc.Iterable[_builtins.int] | None = ...,
+        trace_util_pct: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_limit_w", b"_limit_w", "_max_limit_w", b"_max_limit_w", "_min_limit_w", b"_min_limit_w", "_power_w", b"_power_w", "_util_pct", b"_util_pct", "limit_w", b"limit_w", "max_limit_w", b"max_limit_w", "min_limit_w", b"min_limit_w", "power_w", b"power_w", "util_pct", b"util_pct"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit_w", b"_limit_w", "_max_limit_w", b"_max_limit_w", "_min_limit_w", b"_min_limit_w", "_power_w", b"_power_w", "_util_pct", b"_util_pct", "job_id", b"job_id", "limit_w", b"limit_w", "max_limit_w", b"max_limit_w", "min_limit_w", b"min_limit_w", "power_w", b"power_w", "throttled", b"throttled", "util_pct", b"util_pct", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_limit_w", b"_limit_w", "_max_limit_w", b"_max_limit_w", "_min_limit_w", b"_min_limit_w", "_power_w", b"_power_w", "_util_pct", b"_util_pct", "job_id", b"job_id", "limit_w", b"limit_w", "max_limit_w", b"max_limit_w", "min_limit_w", b"min_limit_w", "power_w", b"power_w", "throttled", b"throttled", "trace_power_w", b"trace_power_w", "trace_util_pct", b"trace_util_pct", "util_pct", b"util_pct", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__limit_w: _TypeAlias = _typing.Literal["limit_w"]  # noqa: Y015
     _WhichOneofArgType__limit_w: _TypeAlias = _typing.Literal["_limit_w", b"_limit_w"]  # noqa: Y015
@@ -419,9 +429,30 @@ Global___JobSample: _TypeAlias = JobSample  # noqa: Y015
 class CapLease(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class GpuNeedWEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     JOB_ID_FIELD_NUMBER: _builtins.int
     TARGET_W_FIELD_NUMBER: _builtins.int
     LEASE_S_FIELD_NUMBER: _builtins.int
+    GPU_NEED_W_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     target_w: _builtins.float
     """The most that the job's JobSample.power_w should be. The collector divides it between the GPUs and CPU packages
@@ -429,16 +460,21 @@ class CapLease(_message.Message):
     """
     lease_s: _builtins.float
     """from this reply; give several report periods, or the time to a window's end"""
+    @_builtins.property
+    def gpu_need_w(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """By UUID: a forecast bound on the GPU's highest draw. Watts above it are taken first."""
+
     def __init__(
         self,
         *,
         job_id: _builtins.str = ...,
         target_w: _builtins.float = ...,
         lease_s: _builtins.float = ...,
+        gpu_need_w: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "lease_s", b"lease_s", "target_w", b"target_w"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_need_w", b"gpu_need_w", "job_id", b"job_id", "lease_s", b"lease_s", "target_w", b"target_w"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

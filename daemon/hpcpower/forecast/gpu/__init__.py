@@ -1,0 +1,1 @@
+"""Forecasts of a GPU's power and utilisation."""

@@ -1,0 +1,1 @@
+"""Forecasts of each node's load."""
