@@ -47,7 +47,7 @@ def divide(
 
 
 def share_out(total_w: float, ranges: Mapping[str, Range], needs_w: Mapping[str, float]) -> dict[str, float]:
-    """No GPU goes below its forecast need until all are down to theirs. One without a forecast needs its whole range."""
+    """No GPU goes below its forecast need until all are down to theirs. One with no forecast needs its whole range."""
     needs_w = {device: min(max(needs_w.get(device, high), low), high) for device, (low, high) in ranges.items()}
     if total_w >= sum(needs_w.values()):
         return _spread(total_w, {device: Range(needs_w[device], span.high_w) for device, span in ranges.items()})

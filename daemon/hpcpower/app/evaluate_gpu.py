@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from hpcpower.app.evaluate_jobs import _check_outputs as check_outputs
+from hpcpower.app.evaluate_jobs import check_outputs
 from hpcpower.app.gpu_forecasting import gpu_message
 from hpcpower.app.messages import as_dict
 from hpcpower.domain.errors import InputError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from hpcpower.app.evaluate_jobs import _check_outputs as check_outputs
+from hpcpower.app.evaluate_jobs import check_outputs
 from hpcpower.domain.errors import InputError
 from hpcpower.forecast.load.cluster import Cluster, with_jobs
 from hpcpower.forecast.load.graph import Stint, in_rack_order
