@@ -150,6 +150,7 @@ def _queued(row: _Row, site: Site) -> QueuedJob:
         comment=value(row.comment),
         licences=read_licences(row.licences),
         can_carry="|" not in row.licences and "(" not in value(row.licences),
+        fixed=state is JobState.SUSPENDED,
         leader_id=f"{row.het_id}+0" if number(row.het_offset) else "",
         tasks=tasks,
         allocated_cpus=number(row.cpus) if ran else 0,
