@@ -93,6 +93,7 @@ def simulate_files(
     try:
         if output is not None:
             starts = pd.DataFrame({"job_id": ids, "start_time": pd.to_datetime(starts_s, unit="s", utc=True)})
+            starts["submit_time"] = pd.to_datetime([run.job.key.submit_s for run in runs], unit="s", utc=True)
             starts.to_parquet(output, index=False)
         if page is not None:
             page.write_text(html(outcomes, ", ".join(path.name for path in paths)), encoding="utf-8")

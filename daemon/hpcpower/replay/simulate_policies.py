@@ -16,6 +16,8 @@ from hpcpower.replay.simulate_workload import Floats, Run, highest_between
 REPREDICT_S = 300
 # With nothing to report, the engine still gets a tick this often.
 IDLE_TICK_S = 60
+# Rounding must not keep a job that takes the whole budget waiting.
+ROUNDING_W = 1e-4
 
 
 class Fixed:
@@ -42,8 +44,7 @@ class Fixed:
         self._held_w -= self.claims_w[index]
 
     def free_w(self, now_s: int, head: Sequence[RunKey]) -> float:
-        # Rounding must not keep a job that takes the whole budget waiting.
-        return self.budget_w - self._held_w + 1e-6
+        return self.budget_w - self._held_w + ROUNDING_W
 
     def wake_s(self, now_s: int) -> float:
         """When the free watts may next change without a job's start or end."""
@@ -78,7 +79,7 @@ class Perfect(Fixed):
         return self._future_w[offset : offset + len(most_w)], own_w
 
     def admits(self, index: int, now_s: int) -> bool:
-        if self._varies and np.add(*self._ahead_w(index, now_s)).max() > self.budget_w + 1e-6:
+        if self._varies and np.add(*self._ahead_w(index, now_s)).max() > self.budget_w + ROUNDING_W:
             self._refused_s = now_s
             return False
         return True
@@ -172,7 +173,7 @@ class Closed(PredictedPeak):
             if run.curve is not None or tracked.reserve_w != tracked.measured_w:
                 self._expect(index, start_s, sample + 1)
         decision = engine.tick(now_s, self.budget_w, head)
-        return self.budget_w - decision.reserved_w - decision.guard_w + 1e-6
+        return self.budget_w - decision.reserved_w - decision.guard_w + ROUNDING_W
 
     def wake_s(self, now_s: int) -> float:
         return min(self._due[0][0] if self._due else math.inf, now_s + IDLE_TICK_S)

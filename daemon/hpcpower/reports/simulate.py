@@ -56,12 +56,12 @@ def _cells(row: Mapping[str, Any]) -> dict[str, str | None]:
         "Policy": row["policy"],
         "Busy nodes": f"{row['mean_busy_nodes']:,.1f}",
         "Of perfect": None if row["work_over_perfect"] is None else f"{row['work_over_perfect']:.1%}",
-        "Budget used": f"{row['budget_used']:.1%}",
-        "Time over": f"{row['time_over_budget_pct']:.2f}%",
+        "Used": f"{row['budget_used']:.1%}",
+        "Time over": f"{row['time_over_budget_pct']:.3f}%",
         "Peak": f"{row['peak_over_budget']:.3f}",
         "kWh": f"{row['energy_kwh']:,.0f}",
         "kWh over": f"{row['energy_over_budget_kwh']:,.1f}",
-        "Mean wait": _wait(row["mean_wait_s"]),
+        "Wait": _wait(row["mean_wait_s"]),
         "Never fit": f"{row['never_started']:,}" if row["never_started"] else None,
     }
 
