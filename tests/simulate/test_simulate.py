@@ -86,7 +86,7 @@ def test_the_controller_works_nearly_as_much_as_perfect_knowledge_within_the_bud
     rows = {row["policy"]: row for row in compare_policies(mixture(700), Site(120, 36_000))}
     assert rows["none"]["time_over_budget_pct"] > 50
     assert rows["hpcpower"]["peak_over_budget"] <= 1 >= rows["perfect"]["peak_over_budget"]
-    assert rows["hpcpower"]["work_over_perfect"] > 0.94
+    assert rows["hpcpower"]["work_over_perfect"] > 0.9
     assert rows["hpcpower"]["work_over_nameplate"] > 1.3
 
 

@@ -100,12 +100,13 @@ class Scheduler:
             else:
                 self._too_large.append(index)
 
-    def _start(self, index: int, now_s: int) -> bool:
+    def _start(self, index: int, now_s: int, counted_w: float) -> bool:
         claim_w = self._policy.claims_w[index]
         if self._nodes[index] > self._free_nodes or claim_w > self._free_w or not self._policy.admits(index, now_s):
             return False
         self._free_nodes -= self._nodes[index]
-        self._free_w -= claim_w
+        # The guard band was sized for the claim as it stood at the tick, before any new prediction.
+        self._free_w -= max(claim_w, counted_w)
         self._starts_s[index] = now_s
         self._running.add(index)
         self._done += 1
@@ -116,10 +117,11 @@ class Scheduler:
     def _start_in_order(self, now_s: int) -> None:
         while self._head:
             index = self._head[0]
+            counted_w = self._policy.claims_w[index]
             self._policy.refresh(index, now_s)
             if self._policy.claims_w[index] > self._policy.budget_w:
                 self._too_large.append(index)
-            elif not self._start(index, now_s):
+            elif not self._start(index, now_s, counted_w):
                 return
             self._leave_head(0)
 
@@ -142,6 +144,6 @@ class Scheduler:
             index = int(head[place])
             self._policy.refresh(index, now_s)
             # A job that now needs more than was planned for it waits for the next pass.
-            if claims_w[index] <= queue.power_w[place] and self._start(index, now_s):
+            if claims_w[index] <= queue.power_w[place] and self._start(index, now_s, queue.power_w[place]):
                 self._leave_head(place - started)
                 started += 1
