@@ -27,7 +27,7 @@ class FeedSettings:
     node_pattern: str = r"([^.:]+).*"  # its group is the node's name, where the label's host is not
     gpu_label: str = "UUID"
     node_w: str = _mean_unless_zero("ipmi_dcmi_power_consumption_watts")
-    cpu_w: str = f"sum without (index, path) (rate(node_rapl_package_joules_total[{INTERVAL}]))"
+    cpu_w: str = f'sum without (index, path) (rate(node_rapl_package_joules_total{{path!~".*mmio.*"}}[{INTERVAL}]))'
     gpu_w: str = _mean_unless_zero("DCGM_FI_DEV_POWER_USAGE")
     gpu_util_pct: str = f"avg_over_time(DCGM_FI_DEV_GPU_UTIL[{INTERVAL}])"
     cpu_pct: str = f'100 * (1 - avg without (cpu, mode) (rate(node_cpu_seconds_total{{mode="idle"}}[{INTERVAL}])))'

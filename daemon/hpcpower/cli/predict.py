@@ -3,12 +3,17 @@
 import getpass
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from hpcpower.cli.common import print_fields, print_json, span, watts
 from hpcpower.cli.daemon import call, store_options
+from hpcpower.cli.report import tariff_options
+from hpcpower.domain.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcpower_proto.v1.usage_pb2 import TariffChoice
 
 BASES = {
     "model": "the model and recent similar jobs",
@@ -31,12 +36,18 @@ BASES = {
 @click.option("--time", help="The time limit as sbatch takes it: 90, 1:30:00 or 2-12.")
 @click.option("--exclusive", is_flag=True)
 @store_options
-def command(script: Path | None, as_json: bool, **given: Any) -> None:
-    """Predict a job's watts per node, from options, a batch script's #SBATCH lines, or both."""
+@tariff_options
+def command(script: Path | None, tariff: "TariffChoice", as_json: bool, **given: Any) -> None:
+    """Predict a job's watts per node, from options, a batch script's #SBATCH lines, or both.
+
+    Its cost and carbon are those of a start now.
+    """
     from hpcpower.app.inputs import submission_of
+    from hpcpower.reports.usage import figure
 
     reply = call("Predict", submission_of(script, given))
     prediction = reply.pop("prediction")
+    reply |= _priced(reply["energy_j"], prediction["runtime_s"], tariff)
     if as_json:
         print_json(prediction | {"guess": prediction["basis"] == "guess"} | reply)
         return
@@ -46,9 +57,25 @@ def command(script: Path | None, as_json: bool, **given: Any) -> None:
             ("Job", size(request)),
             *prediction_fields(prediction),
             ("Energy", energy(reply["energy_j"])),
+            ("Cost", None if reply["cost"] is None else f"{figure(reply['cost'], 2)} {reply['currency']}".strip()),
+            ("Carbon", None if reply["carbon_kg"] is None else f"{figure(reply['carbon_kg'], 1)} kg CO2e"),
             ("Reserves", f"{watts(reply['reserve_w'])} for the whole job, above idle"),
         ]
     )
+
+
+def _priced(energy_j: float | None, runtime_s: float | None, tariff: "TariffChoice") -> Mapping[str, Any]:
+    from hpcpower_proto.v1.usage_pb2 import PriceQuery
+
+    try:
+        if energy_j is not None:
+            return call("Price", PriceQuery(energy_j=energy_j, runtime_s=runtime_s or 0, tariff=tariff))
+    except InputError as error:
+        if tariff.ListFields():
+            raise
+        # A fault in the site's table of rates is no reason to withhold the watts.
+        click.echo(f"No cost or carbon: {error}", err=True)
+    return {"cost": None, "currency": "", "carbon_kg": None}
 
 
 def size(request: Mapping[str, Any]) -> str:
