@@ -1,7 +1,8 @@
-"""Slurm's job cgroups.
+"""The job cgroups of Slurm and of PBS's cgroups hook.
 
 v1: CONTROLLER/slurm[_NODE]/uid_U/job_J/step_S
 v2: system.slice/[NODE_]slurmstepd.scope/job_J/step_S/{slurm,user}, with an opaque id (SLUID) for job_J from 26.05
+PBS: CONTROLLER/pbs_jobs.service/jobid/J.SERVER
 """
 
 import os
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from hpcpower_collector.system import names_in, number_or_none, text_or_empty
 
 _V1_CONTROLLERS = ("freezer", "cpuset", "cpuacct", "memory", "devices")
+_PBS_BASE = "pbs_jobs.service/jobid"
 _JOB = re.compile(r"job_([0-9]+)")
 _SLUID = re.compile(r"s[0-9A-Z]{13}")
 _MEMORY = re.compile(r"^(?:anon|shmem) (\d+)", re.MULTILINE)
@@ -88,22 +90,23 @@ class Cgroups:
             candidate
             for scope, slurm in ((f"{node}_slurmstepd.scope", f"slurm_{node}"), ("slurmstepd.scope", "slurm"))
             for candidate in (("", f"system.slice/{scope}"), *((name, slurm) for name in _V1_CONTROLLERS))
-        ]
+        ] + [(name, _PBS_BASE) for name in ("cpuacct", "cpuset", "memory")]
         self._known: dict[str, tuple[str, JobCgroup]] = {}
         self.hierarchy = ""  # where jobs are found, once Slurm has made it
 
-    def scan(self, job_of_sluid: Mapping[str, str]) -> dict[str, JobCgroup]:
+    def scan(self, job_of_name: Mapping[str, str]) -> dict[str, JobCgroup]:
         controller, paths = self._paths()
         known, self._known = self._known, {}
         for path in paths:
             if path in known:
                 self._known[path] = known[path]
-            elif job_id := self._job_id(path, job_of_sluid):
+            elif job_id := self._job_id(path, job_of_name):
                 self._known[path] = job_id, JobCgroup(self._root, path, controller)
         return dict(self._known.values())
 
     def job_of_process(self, pid: int) -> str | None:
         text = text_or_empty(f"{self._proc_root}/{pid}/cgroup")
+        text = text.replace("\n", "/") + "/"
         return next((job_id for path, (job_id, _) in self._known.items() if f":/{path}/" in text), None)
 
     def _paths(self) -> tuple[str, list[str]]:
@@ -111,6 +114,8 @@ class Cgroups:
             top = f"{self._root}/{controller}" if controller else self._root
             if names := names_in(f"{top}/{base}"):
                 self.hierarchy = f"{top}/{base}"
+                if base == _PBS_BASE:
+                    return controller, [f"{base}/{name}" for name in names if name[0].isdigit()]
                 if not controller:
                     return "", [f"{base}/{name}" for name in names if "." not in name]
                 users = [f"{base}/{name}" for name in names if name.startswith("uid_")]
@@ -118,14 +123,14 @@ class Cgroups:
         self.hierarchy = ""
         return "", []
 
-    def _job_id(self, path: str, job_of_sluid: Mapping[str, str]) -> str | None:
+    def _job_id(self, path: str, job_of_name: Mapping[str, str]) -> str | None:
         name = path.rpartition("/")[2]
         if match := _JOB.fullmatch(name):
             return match[1]
+        if name in job_of_name:
+            return job_of_name[name]
         if not _SLUID.fullmatch(name):
             return None
-        if name in job_of_sluid:
-            return job_of_sluid[name]
         # Only slurmstepd is in a step's `slurm` cgroup. A user's process could claim any title or environment.
         folder = f"{self._root}/{path}"
         for step in (step for step in names_in(folder) if step.startswith("step_")):

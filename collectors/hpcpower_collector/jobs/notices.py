@@ -1,4 +1,4 @@
-"""What the prolog and epilog leave: ID.start while a job is here, renamed to ID.end when it has gone."""
+"""What prolog and epilog, or the PBS hook, leave: ID.start while a job is here, and ID.end when it has gone."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hpcpower_collector.errors import CollectorError
 from hpcpower_collector.system import names_in, text_or_empty
 
-_NAME = re.compile(r"([0-9]{1,10})\.(start|end)")
+_NAME = re.compile(r"([0-9]{1,12}(?:_[0-9]{1,10})?(?:-[0-9]{1,10})?)\.(start|end)")  # PBS adds an index and a run
 
 
 class Notice(NamedTuple):
@@ -16,7 +16,7 @@ class Notice(NamedTuple):
     ended_s: float | None = None
     cpus: int | None = None
     gpus: tuple[str, ...] = ()  # UUIDs, or Slurm's numbers for this node's GPUs
-    sluid: str = ""
+    cgroup: str = ""  # its name, where that is not the job's id
 
 
 def parse_notice(text: str) -> Notice:
@@ -30,7 +30,8 @@ def parse_notice(text: str) -> Notice:
     # Numbers in CUDA_VISIBLE_DEVICES may count from the job's first GPU; only UUIDs there can be trusted.
     uuids = re.findall(r"(?:GPU|MIG)-[^,]+", values.get("visible", ""))
     gpus = tuple(uuids or filter(None, values.get("gpus", "").split(",")))
-    return Notice(started_s, ended_s, int(counts.pop()) if len(counts) == 1 else None, gpus, values.get("sluid", ""))
+    cpus = int(counts.pop()) if len(counts) == 1 else None
+    return Notice(started_s, ended_s, cpus, gpus, values.get("sluid") or values.get("cgroup", ""))
 
 
 class Notices:

@@ -49,7 +49,7 @@ class Tracker:
         self.jobs = {job_id: job for job_id, job in self.jobs.items() if job.end_s is None}
         ended = self._notices.refresh()
         started = self._notices.started
-        cgroups = self.cgroups.scan({notice.sluid: job_id for job_id, notice in started.items() if notice.sluid})
+        cgroups = self.cgroups.scan({notice.cgroup: job_id for job_id, notice in started.items() if notice.cgroup})
         # One that the collector already closed, or that ended while it was down, has nothing to measure.
         closed = self._leftovers & ended.keys()
         self._leftovers = ((self._leftovers | ended.keys()) & cgroups.keys()) - started.keys()

@@ -9,6 +9,7 @@ from hpcpower.formats.files import InputFile
 from hpcpower.formats.job_columns import known_names
 from hpcpower.formats.job_table import JobTableReader
 from hpcpower.formats.options import DEFAULTS, FORMATS, ReadOptions
+from hpcpower.formats.pbs_log import PbsLogReader, is_pbs_log
 from hpcpower.formats.sacct import text_reader
 from hpcpower.formats.sacct_json import is_sacct_json, json_reader
 from hpcpower.formats.sacct_rows import is_sacct_text
@@ -18,6 +19,7 @@ from hpcpower.formats.tally import Example, Reader, Tally
 
 # Text formats other than tables: how to tell each from its first lines, and its reader.
 _TEXT_FORMATS: dict[str, tuple[Callable[[str, ReadOptions], bool], Callable[[InputFile, ReadOptions], Reader]]] = {
+    "pbs": (is_pbs_log, PbsLogReader),
     "sacct-json": (is_sacct_json, json_reader),
     "sacct": (is_sacct_text, text_reader),
     "swf": (lambda head, options: not options.columns and is_swf(head), SwfReader),

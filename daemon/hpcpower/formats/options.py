@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-FORMATS = ("sacct", "sacct-json", "csv", "tsv", "parquet", "pm100", "f-data", "swf")
+FORMATS = ("sacct", "sacct-json", "pbs", "csv", "tsv", "parquet", "pm100", "f-data", "swf")
 
 
 class ReadOptions(NamedTuple):

@@ -22,6 +22,10 @@ def shim_sources() -> Path:
     return _share() / "plugin" / "slurm"
 
 
+def pbs_hooks() -> Path:
+    return _share() / "plugin" / "pbs"
+
+
 def build_shim(out_dir: Path, lua: str = "5.1", sanitize: bool = False, target: str = "all") -> Path:
     """Builds the C module into `out_dir` and returns its path."""
     out_dir = out_dir.resolve()

@@ -1,10 +1,12 @@
 """Runs a scheduler's commands: as argument lists, with a time limit."""
 
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from hpcpower.domain.errors import UnavailableError
+
+JOBS_PER_COMMAND = 100
 
 
 class RefusedError(UnavailableError):
@@ -34,3 +36,19 @@ class CommandRunner:
             said = " ".join((done.stderr or done.stdout).decode(errors="replace").split())[:300]
             raise RefusedError(f"{argv[0]} failed: {said}")
         return done.stdout.decode(errors="surrogateescape")
+
+
+def in_batches(
+    run: Runner,
+    groups: Mapping[tuple[str, ...], Sequence[str]],
+    argv: Callable[[tuple[str, ...], Sequence[str]], Sequence[str]],
+) -> list[str]:
+    """Jobs that get the same settings share a command. Returns the refusals."""
+    refusals = []
+    for settings, addresses in groups.items():
+        for at in range(0, len(addresses), JOBS_PER_COMMAND):
+            try:
+                run(argv(settings, addresses[at : at + JOBS_PER_COMMAND]))
+            except RefusedError as error:
+                refusals.append(str(error))
+    return refusals

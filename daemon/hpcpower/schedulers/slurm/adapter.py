@@ -7,32 +7,34 @@ from collections.abc import Mapping, Sequence
 
 import structlog
 
-from hpcpower.domain.budget import Drain
+from hpcpower.domain.budget import MAX_BUDGET_W, Drain
 from hpcpower.domain.queue import Accounted, Holder, JobChange, Queue
 from hpcpower.domain.site import Site, Survey
-from hpcpower.schedulers.commands import RefusedError, Runner
+from hpcpower.schedulers.commands import RefusedError, Runner, in_batches
 from hpcpower.schedulers.slurm import drains, holder
 from hpcpower.schedulers.slurm.accounting import AccountingReader
-from hpcpower.schedulers.slurm.queue import QueueReader
-from hpcpower.schedulers.slurm.site import read_qos_preemption, read_settings, read_survey
+from hpcpower.schedulers.slurm.queue import QueueReader, Rows, squeue_rows
+from hpcpower.schedulers.slurm.site import read_qos_preemption, read_settings, read_survey, read_switches
 from hpcpower.schedulers.slurm.text import number, records, write_licences
 
-JOBS_PER_COMMAND = 100
 SETTINGS_AGE_S = 60
 
 log = structlog.get_logger()
 
 
 class Slurm:
-    def __init__(self, run: Runner, *, note_field: str, holder_partition: str, own_uid: int) -> None:
+    def __init__(
+        self, run: Runner, *, note_field: str, holder_partition: str, own_uid: int, rows: Rows | None = None
+    ) -> None:
         self._run = run
         self._note_key = "admincomment" if note_field == "admin_comment" else "comment"
         self._holder_partition = holder_partition
         self._own_uid = own_uid
-        self._queue = QueueReader(run, note_field)
+        self._queue = QueueReader(rows or squeue_rows(run, note_field))
         self._accounting = AccountingReader(run)
         self._settings: Mapping[str, str] = {}
         self._qos_preempts: Mapping[str, frozenset[str]] = {}
+        self._switches: Mapping[str, str] = {}
         self._settings_s = -float("inf")
 
     def survey(self) -> Survey:
@@ -43,13 +45,19 @@ class Slurm:
                     self._qos_preempts = read_qos_preemption(self._run)
                 except RefusedError as error:  # slurmdbd is down; the last answer will do
                     log.warning("cannot read QoS preemption", error=str(error))
+            self._switches = read_switches(self._run, self._settings)
             self._settings_s = time.monotonic()
         site, nodes = read_survey(self._run, self._settings, self._qos_preempts)
-        return Survey(dataclasses.replace(site, admin_uids=site.admin_uids | {self._own_uid}), nodes)
+        admin_uids = site.admin_uids | {self._own_uid}
+        return Survey(dataclasses.replace(site, admin_uids=admin_uids, switches=self._switches), nodes)
 
     def totals(self) -> dict[str, int]:
         shown = records(self._run(["scontrol", "--oneliner", "show", "licenses"]), "LicenseName")
-        return {row["LicenseName"]: number(row.get("Total", "")) for row in shown}
+        totals: dict[str, int] = {}
+        for row in shown:  # a hierarchical resource has one for each layer; a node can have no more than the least
+            name, total = row["LicenseName"], number(row.get("Total", ""))
+            totals[name] = min(total, totals.get(name, total), MAX_BUDGET_W)
+        return totals
 
     def queue(self, site: Site) -> Queue:
         return self._queue.read(site)
@@ -58,19 +66,13 @@ class Slurm:
         return self._accounting.read(since_s, until_s)
 
     def change(self, changes: Sequence[JobChange]) -> list[str]:
-        """Jobs that get the same change share a command. Arguments are never split, so users' text stays text."""
+        """Arguments are never split, so users' text stays text."""
         groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for change in changes:
             groups[self._settings_of(change)].append(change.queued.address)
-        refusals = []
-        for settings, addresses in groups.items():
-            for at in range(0, len(addresses), JOBS_PER_COMMAND):
-                batch = addresses[at : at + JOBS_PER_COMMAND]
-                try:
-                    self._run(["scontrol", "update", f"jobid={','.join(batch)}", *settings])
-                except RefusedError as error:
-                    refusals.append(str(error))
-        return refusals
+        return in_batches(
+            self._run, groups, lambda settings, batch: ["scontrol", "update", f"jobid={','.join(batch)}", *settings]
+        )
 
     def _settings_of(self, change: JobChange) -> tuple[str, ...]:
         licences = None if change.licences is None else write_licences(change.licences)

@@ -1,6 +1,7 @@
 """The whole queue, from one call of squeue."""
 
 import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import structlog
@@ -18,7 +19,7 @@ HOLDER_NAME = "hpcpower-holder"
 _FIELDS = (
     "JobID JobArrayID ArrayTaskID HetJobID HetJobOffset State SubmitTime StartTime EndTime UserName UserID Account "
     "Partition QOS Name NumNodes MaxNodes NumCPUs NumTasks tres-alloc tres-per-node tres-per-job tres-per-task "
-    "tres-per-socket TimeLimit OverSubscribe Licenses NodeList"
+    "tres-per-socket TimeLimit OverSubscribe Licenses NodeList Dependency"
 )
 _ENDED = frozenset(
     [
@@ -42,7 +43,12 @@ _NOT_ELIGIBLE = ("JobHeld", "Dependency", "BeginTime", "JobArrayTaskLimit")
 log = structlog.get_logger()
 
 
-class _Row(NamedTuple):
+# The cells of a Row, then the priority and the reason: those change all the time, and so stay out of the key by which
+# a parsed row is remembered.
+Rows = Callable[[Site], Iterable[Sequence[str]]]
+
+
+class Row(NamedTuple):
     raw_id: str
     job_id: str
     tasks: str
@@ -71,16 +77,20 @@ class _Row(NamedTuple):
     sharing: str
     licences: str
     node_list: str
+    dependency: str
     comment: str
+
+
+def squeue_rows(run: Runner, note_field: str) -> Rows:
+    fields = (*_FIELDS.split(), note_field, "PriorityLong", "Reason")
+    return lambda site: table(run, ["squeue", "--all", "--local", "--states=all"], fields)
 
 
 class QueueReader:
     """Parses only the rows that have changed since the last call."""
 
-    def __init__(self, run: Runner, note_field: str) -> None:
-        self._run = run
-        # The last two change all the time, and so stay out of the key by which a parsed row is remembered.
-        self._fields = (*_FIELDS.split(), note_field, "PriorityLong", "Reason")
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
         self._site = Site()
         self._parsed: dict[str, QueuedJob] = {}
 
@@ -88,12 +98,12 @@ class QueueReader:
         before = self._parsed if site == self._site else {}
         parsed: dict[str, QueuedJob] = {}
         holders = []
-        for cells in table(self._run, ["squeue", "--all", "--local", "--states=all"], self._fields):
+        for cells in self._rows(site):
             line = "\0".join(cells[:-2])
             try:
                 queued = before.get(line)
                 if queued is None:
-                    row = _Row(*cells[:-2])
+                    row = Row(*cells[:-2])
                     if row.name == HOLDER_NAME and number(row.uid) in site.admin_uids:
                         if row.state not in _ENDED:
                             holders.append(Holder(row.raw_id, row.state == "RUNNING", read_licences(row.licences)))
@@ -115,7 +125,7 @@ def _ranked(queued: QueuedJob, priority: int, reason: str) -> QueuedJob:
     return queued._replace(priority=priority, reason=reason, eligible=eligible, waits_for_watts=reason == "Licenses")
 
 
-def _state(row: _Row) -> JobState:
+def _state(row: Row) -> JobState:
     # A requeued job shows as COMPLETING under its next run's submit time.
     if row.state in _WAITING or (row.state == "COMPLETING" and not 0 < number(row.submit) <= number(row.start)):
         return JobState.PENDING
@@ -125,7 +135,7 @@ def _state(row: _Row) -> JobState:
     return JobState.SUSPENDED if row.state == "SUSPENDED" else JobState.RUNNING
 
 
-def _queued(row: _Row, site: Site) -> QueuedJob:
+def _queued(row: Row, site: Site) -> QueuedJob:
     state = _state(row)
     ran = state is not JobState.PENDING and bool(value(row.node_list))
     job_id, address, tasks = row.job_id, row.job_id, 1
@@ -156,6 +166,7 @@ def _queued(row: _Row, site: Site) -> QueuedJob:
         allocated_cpus=number(row.cpus) if ran else 0,
         nodes=expand_nodes(job.node_list),
         priority=-1,
+        after=tuple(each.replace("_*", "_[]") for each in re.findall(r":(\d+(?:_[\d*]+)?)", row.dependency)),
     )
 
 
@@ -170,7 +181,7 @@ def _task_spans(shown: str) -> tuple[str, int]:
     return ",".join(spans), count
 
 
-def _request(row: _Row, site: Site, ran: bool) -> Request:
+def _request(row: Row, site: Site, ran: bool) -> Request:
     amounts, nodes = tres(row.tres), number(row.nodes) or 1
     ask = Ask(
         user=row.user,

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hpcpower.domain.site import NodeState, Partition, Site, Survey
-from hpcpower.formats.slurm_fields import duration_s, gpu_count
-from hpcpower.schedulers.commands import Runner
+from hpcpower.formats.slurm_fields import duration_s, expand_nodes, gpu_count
+from hpcpower.schedulers.commands import RefusedError, Runner
 from hpcpower.schedulers.slurm.text import number, records, table, value
 
 _NODE_FIELDS = ("NodeList", "PartitionName", "CPUsState", "Sockets", "Memory", "Gres", "StateComplete", "Features")
@@ -30,6 +30,19 @@ def read_qos_preemption(run: Runner) -> dict[str, frozenset[str]]:
     rows = run(["sacctmgr", "--noheader", "--parsable2", "show", "qos", "format=name,preempt"]).splitlines()
     pairs = (row.partition("|") for row in rows)
     return {name: frozenset(victims.split(",")) for name, _, victims in pairs if victims}
+
+
+def read_switches(run: Runner, settings: Mapping[str, str]) -> dict[str, str]:
+    """Each node's leaf switch, or its block."""
+    if not settings.get("TopologyPlugin", "").endswith(("tree", "block")):
+        return {}
+    try:
+        shown = run(["scontrol", "show", "topology"])
+    except RefusedError:
+        return {}
+    leaves = [(row["SwitchName"], row) for row in records(shown, "SwitchName") if row.get("Level") == "0"]
+    leaves += [(row["BlockName"], row) for row in records(shown, "BlockName")]
+    return {node: name for name, row in leaves for node in expand_nodes(row.get("Nodes", ""))}
 
 
 def read_survey(run: Runner, settings: Mapping[str, str], qos_preempts: Mapping[str, frozenset[str]]) -> Survey:

@@ -1,0 +1,1 @@
+"""OpenPBS and PBS Professional, through their commands and accounting logs."""
