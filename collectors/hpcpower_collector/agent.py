@@ -15,6 +15,7 @@ from hpcpower_collector.config import Config
 from hpcpower_collector.delivery.sender import Sender
 from hpcpower_collector.delivery.spool import Spool
 from hpcpower_collector.errors import CollectorError
+from hpcpower_collector.jobs.energy import EnergyNotes
 from hpcpower_collector.jobs.tracker import Tracker
 from hpcpower_collector.jobs.usage import NodeUsage
 from hpcpower_collector.sampler import Sampler
@@ -43,6 +44,7 @@ class Agent:
         self.sensors = Sensors(config, clock)
         self.sender = Sender(config, self.spool, self.capper, self.sensors.problems, clock, wall_clock)
         self.sensors.read(_FIRST_READ_S, wait_for_slow=True)
+        self._energy = EnergyNotes(notices)
         self._sampled_s = clock()
         self._sampler = Sampler(config, Tracker(config, notices), NodeUsage(config.sysfs_root), self._sampled_s)
 
@@ -50,6 +52,7 @@ class Agent:
         self._sampled_s = self._clock()
         closed = self._sampler.add(self._sampled_s, self.sensors.read(wait_s), self.capper.capped_jobs, flush)
         if closed:
+            self._energy.add(closed.samples)
             for sample in closed.samples:
                 self.spool.append(sample, self._wall_clock() - self._clock())
             self.capper.set_holdings(closed.holdings)

@@ -172,13 +172,17 @@ def test_an_urgent_job_that_would_displace_nobody_gets_no_credit(cluster):
 
 
 def test_a_suspended_job_frees_its_watts_and_has_its_bound_again_when_resumed(cluster):
-    cluster.set_budget(4000)
+    cluster.set_budget(NODE_W)
     job = cluster.node_job()
     cluster.wait_running(job)
     cluster.slurm.run("scontrol", "suspend", str(job))
-    cluster.wait(lambda: cluster.held_w(job) == 0)
+    other = cluster.node_job()
+    cluster.wait_running(other)
+    cluster.slurm.run("scancel", str(other))
     cluster.slurm.run("scontrol", "resume", str(job))
-    cluster.wait(lambda: cluster.held_w(job) == NODE_W)
+    cluster.wait(lambda: cluster.holder_w() == 5000 - NODE_W)
+    assert cluster.held_w(job) == NODE_W
+    cluster.wait_blocked(cluster.node_job())
 
 
 def test_a_domain_has_its_own_budget(cluster):

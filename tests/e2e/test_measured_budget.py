@@ -6,7 +6,7 @@ import pytest
 
 from support.cluster import IDLE_W, NODES, RATED_W, running_cluster
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("cgroups")]
 BOUND_W = RATED_W - IDLE_W
 
 
@@ -32,7 +32,7 @@ def on_node(cluster, node, watts, *options, **keywords):
 def test_a_curve_becomes_the_label_and_the_next_submission_is_predicted_from_it(cluster):
     for node in NODES[:2]:
         cluster.set_power(node, 200)
-    job = cluster.node_job("--job-name=phases", "--nodelist=n1,n2", nodes=2)
+    job = cluster.node_job("--job-name=phases", "--nodelist=n1,n2", nodes=2, script="#!/bin/sh\nsrun sleep 600\n")
     assert "guess" in cluster.slurm.show(job)["AdminComment"]
 
     def heard(watts):
@@ -49,23 +49,23 @@ def test_a_curve_becomes_the_label_and_the_next_submission_is_predicted_from_it(
     again = cluster.node_job("--job-name=phases", "--hold", nodes=2)
     assert cluster.noted(again)["avg"] == pytest.approx(label["avg_node_w"], abs=1)
     ended = cluster.daemon.ctl("job", job)
-    assert ended["energy_j"] == pytest.approx(2 * label["avg_node_w"] * (ended["end_s"] - ended["start_s"]), rel=0.25)
+    assert ended["energy_j"] == pytest.approx(2 * sum(ended["curve"]["node_w"]), rel=0.3)  # its edges are partial
 
 
 def test_a_job_measured_below_its_reservation_frees_watts_and_the_watchdog_calls_them_back(cluster):
-    cluster.set_budget(BOUND_W + 200)
+    cluster.set_budget(2 * BOUND_W - 20)
     first = on_node(cluster, "n1", RATED_W)
     second = cluster.node_job("--nodelist=n2")
     cluster.wait_blocked(second)
     cluster.set_power("n1", IDLE_W + 30)
     cluster.wait_running(second)
-    assert cluster.held_w(first) < 200
+    assert cluster.held_w(first) < BOUND_W
 
     cluster.slurm.run("scancel", str(second))
     cluster.wait(lambda: cluster.held_w(first) < 40 and cluster.budget()["domains"][0]["free_w"] >= BOUND_W)
     cluster.daemon.stop(number=signal.SIGKILL)
     try:
-        cluster.wait(lambda: 5000 - cluster.holder_w() - cluster.held_w(first) == pytest.approx(200, abs=10))
+        cluster.wait(lambda: 5000 - cluster.holder_w() - cluster.held_w(first) == pytest.approx(BOUND_W - 20, abs=10))
         third = cluster.node_job("--nodelist=n3")
         cluster.wait_blocked(third)
     finally:

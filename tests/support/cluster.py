@@ -24,7 +24,7 @@ NODES = ("n1", "n2", "n3", "n4")
 QUICK = {
     "hardware": {"idle_node_w": IDLE_W, "rated_node_w": RATED_W},
     "budget": {"ramp_pct_per_min": 1e6, "lease_s": 5},
-    "control": {"settle_s": 1, "fall_half_life_s": 0.5, "stale_s": 8, "surprise": 1},
+    "control": {"settle_s": 1, "fall_half_life_s": 0.5, "stale_s": 8, "surprise": 1, "swing_cover": 0, "risk": 0.5},
     "telemetry": {"window_s": 1},
 }
 
@@ -68,7 +68,7 @@ class Cluster:
     def noted(self, job_id, field="AdminComment"):
         return {key: int(watts) for key, watts in re.findall(r"(\w+)=(\d+)W", self.slurm.show(job_id).get(field, ""))}
 
-    def wait(self, predicate, timeout_s=60):
+    def wait(self, predicate, timeout_s=45):
         return self.slurm.wait_for(predicate, timeout_s)
 
     def wait_running(self, *job_ids):

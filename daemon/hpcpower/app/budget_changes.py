@@ -31,6 +31,7 @@ def change_budget(core: Core, change: pb.BudgetChange, caller: Caller) -> pb.Bud
     caller.require_admin()
     with core.live.turn if core.live else contextlib.nullcontext():
         if core.live:
+            core.live.election.require()
             core.live.round(survey=True)
         budget, said = core.budget, []
         for step in (_watts, _mode, _windows, _override):

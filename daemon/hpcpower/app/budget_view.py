@@ -8,9 +8,9 @@ from hpcpower.app.claims import claims_of, in_order, mode_of, never_fit
 from hpcpower.app.core import Core
 from hpcpower.app.flags import WOULD_WAIT
 from hpcpower.app.live import Live
+from hpcpower.app.metrics_overview import standing
 from hpcpower.app.watchdog import watchdog_runs
 from hpcpower.budget.domains import Domain
-from hpcpower.budget.updates import Claim, first_fit
 from hpcpower.domain.budget import WHOLE_MACHINE, Budget, Mode
 from hpcpower.domain.job import JobState, RunKey
 from hpcpower_proto.v1 import admin_pb2 as pb
@@ -45,7 +45,7 @@ def describe(core: Core, budget: Budget) -> pb.BudgetReply:
         if core.live:
             domains = [core.live.enforcer.ramped(domain, now_s) for domain in domains]
         reply.domains.extend(_domain_state(domain) for domain in domains)
-        if core.live and domains:
+        if core.live and core.live.acting and domains:
             _add_jobs(core, core.live, budget, domains, reply)
     reply.warnings.extend(_warnings(core, budget, domains))
     return reply
@@ -74,24 +74,11 @@ def _add_jobs(core: Core, live: Live, budget: Budget, domains: list[Domain], rep
     reclaim = watchdog_runs(core.folder) or not any(budget.mode_of(p) is Mode.ENFORCE for p in core.site.partitions)
     claims = claims_of(core, budget, started, waiting, reclaim=reclaim)
     running = claims[: len(started)]
-    subject = [
-        c for c in claims[len(started) :] if c.queued.eligible and mode_of(budget, c.queued) is not Mode.ANNOTATE
-    ]
-    blocked: dict[RunKey, Claim] = {}
-    for domain, state in zip(domains, reply.domains, strict=True):
-        state.reserved_w = sum(claim.reserve_w * domain.share(claim.queued, core.site) for claim in running)
-        state.free_w = max(
-            domain.usable_w - state.reserved_w - reply.guard_w * domain.usable_w / max(domains[0].usable_w, 1), 0
-        )
-        needs_w = (
-            min(c.reserve_w, domain.usable_w if c.overridden else c.reserve_w) * domain.share(c.queued, core.site)
-            for c in subject
-        )
-        blocked |= {
-            c.queued.job.key: c for c, fits in zip(subject, first_fit(needs_w, state.free_w), strict=True) if not fits
-        }
-    reply.blocked_count = len(blocked)
-    reply.blocked.extend(listed(key, claim.reserve_w) for key, claim in list(blocked.items())[:SHOWN_JOBS])
+    found = standing(claims, domains, reply.guard_w, budget, core.site)
+    for state, reserved_w, free_w in zip(reply.domains, found.reserved_w, found.free_w, strict=True):
+        state.reserved_w, state.free_w = reserved_w, free_w
+    reply.blocked_count = len(found.blocked)
+    reply.blocked.extend(listed(claim.queued.job.key, claim.reserve_w) for claim in found.blocked[:SHOWN_JOBS])
     too_large = [c for c in never_fit(core, claims, domains) if mode_of(budget, c.queued) is not Mode.ANNOTATE]
     reply.never_fit.extend(listed(claim.queued.job.key, claim.reserve_w) for claim in too_large[:SHOWN_JOBS])
     flagged = [claim for claim in running if WOULD_WAIT in core.watched[claim.queued.job.key].flags]
@@ -119,7 +106,7 @@ def _add_jobs(core: Core, live: Live, budget: Budget, domains: list[Domain], rep
 
 def _warnings(core: Core, budget: Budget, domains: list[Domain]) -> list[str]:
     warnings = [core.problems[subject] for subject in BUDGET_PROBLEMS if subject in core.problems]
-    if core.folder.disabled.exists():
+    if core.disabled:
         warnings.append("hpcpower is disabled, so no budget is held; see `hpcpowerctl enable`")
     if domains and not core.live:
         warnings.append("the daemon is not running; this takes effect when it starts")

@@ -68,7 +68,7 @@ def claims_of(
         if asleep:
             reserve_w += tracked.hardware.idle_node_w * min(asleep.get(request.partition, 0), request.nodes)
         most_w = override_w(budget, queued) if budget.overrides else None
-        reserve_w = max(reserve_w - credits_w.get(queued.job.key.job_id, 0.0), 1.0)
+        reserve_w = max(max(reserve_w, 1.0) - credits_w.get(queued.job.key.job_id, 0.0), 0.0)
         reserve_w = reserve_w if most_w is None else min(reserve_w, most_w)
         claims.append(Claim(queued, reserve_w, enforced[queued.partitions], place < len(head), most_w is not None))
     return claims

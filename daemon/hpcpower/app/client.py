@@ -5,12 +5,13 @@ from pathlib import Path
 
 import grpc
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 from hpcpower.app.caller import local_caller
 from hpcpower.app.config import Network
+from hpcpower.app.use_cases import SERVICES
 from hpcpower.domain.errors import DeniedError, HpcpowerError, InputError, NotFoundError, UnavailableError
 from hpcpower_proto import munge
-from hpcpower_proto.v1.admin_pb2_grpc import AdminStub
 
 STATUS_CODES: Mapping[type[HpcpowerError], grpc.StatusCode] = {
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -25,7 +26,14 @@ _ERRORS = {code: kind for kind, code in STATUS_CODES.items()} | {
 ACTOR_KEY = "hpcpower-actor-bin"
 MAX_MESSAGE_BYTES = 64 * 2**20
 TIMEOUT_S = 30
-_LONG_TIMEOUTS_S = {"Train": 7200, "Import": 900, "ChangeBudget": 600}
+_LONG_TIMEOUTS_S = {
+    "Train": 7200,
+    "Import": 900,
+    "ChangeBudget": 600,
+    "Report": 120,
+    "ForecastGpu": 120,
+    "ForecastLoad": 120,
+}
 
 
 def read_pem(path: Path | None) -> bytes | None:
@@ -47,12 +55,16 @@ class AdminClient:
             own = (network.key_file, network.cert_file) if network.auth == "certificates" else ()
             credentials = grpc.ssl_channel_credentials(*map(read_pem, (network.ca_file, *own)))
             self._channel = grpc.secure_channel(self._where, credentials, options)
-        self._stub = AdminStub(self._channel)
 
     def call(self, method: str, request: Message) -> Message:
+        [service] = [each for each in SERVICES if method in each.methods_by_name]
+        reply_type = GetMessageClass(service.methods_by_name[method].output_type)
+        send = self._channel.unary_unary(
+            f"/{service.full_name}/{method}", type(request).SerializeToString, reply_type.FromString
+        )
+        timeout_s = _LONG_TIMEOUTS_S.get(method, TIMEOUT_S)
         try:
-            timeout_s = _LONG_TIMEOUTS_S.get(method, TIMEOUT_S)
-            reply: Message = getattr(self._stub, method)(request, timeout=timeout_s, metadata=self._metadata())
+            reply: Message = send(request, timeout=timeout_s, metadata=self._metadata())
         except grpc.RpcError as error:
             details = error.details() or ""
             if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -5,11 +5,17 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
 
+from hpcpower.app.metrics_settings import MetricsSettings
+from hpcpower.app.prometheus_feed_settings import FeedSettings
 from hpcpower.budget.settings import ControlSettings
 from hpcpower.domain.errors import InputError
 from hpcpower.domain.job import MAX_PLAUSIBLE_NODE_W
+from hpcpower.domain.tariff import TariffSettings
+from hpcpower.forecast.gpu.settings import GpuSettings
+from hpcpower.forecast.load.settings import LoadSettings
+from hpcpower.forecast.settings import ForecastSettings
 from hpcpower.predict.settings import ModelSettings
 
 DEFAULT_PATH = Path("/etc/hpcpower/hpcpower.toml")
@@ -33,8 +39,10 @@ class Sockets(Section):
 
 
 class Scheduler(Section):
-    kind: Literal["slurm", "none"] = "slurm"
+    kind: Literal["slurm", "pbs", "none"] = "slurm"
     slurm_conf: Path | None = None
+    pbs_conf: Path | None = None
+    reader: Literal["auto", "commands", "pyslurm"] = "auto"
     note_field: Literal["admin_comment", "comment"] = "admin_comment"
     poll_interval_s: Positive = 10
     accounting_interval_s: Positive = 30
@@ -126,6 +134,7 @@ class Network(Section):
 
 class Config(Section):
     state_dir: Path = DEFAULT_STATE_DIR
+    store_url: SecretStr | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     sockets: Sockets = Sockets()
     scheduler: Scheduler = Scheduler()
@@ -135,6 +144,18 @@ class Config(Section):
     network: Network = Network()
     model: ModelSettings = ModelSettings()
     control: ControlSettings = ControlSettings()
+    gpu_forecast: GpuSettings = GpuSettings()
+    load_forecast: LoadSettings = LoadSettings()
+    forecast: ForecastSettings = ForecastSettings()
+    metrics: MetricsSettings = MetricsSettings()
+    tariff: TariffSettings = TariffSettings()
+    prometheus: FeedSettings = FeedSettings()
+
+    @model_validator(mode="after")
+    def _postgresql_only(self) -> Self:
+        if self.store_url and not self.store_url.get_secret_value().startswith(("postgresql://", "postgres://")):
+            raise ValueError("store_url must start with postgresql://; leave it out for SQLite")
+        return self
 
     @property
     def _run_dir(self) -> Path:
@@ -168,7 +189,9 @@ def _read(path: Path) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
     except ValidationError as error:
-        faults = (f"{'.'.join(map(str, each['loc']))}: {_plain(each['msg'])}" for each in error.errors())
+        faults = (
+            f"{'.'.join(map(str, each['loc']))}: {_plain(each['msg'])}".removeprefix(": ") for each in error.errors()
+        )
         raise InputError(f"{path}: {'; '.join(faults)}") from error
 
 

@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -39,15 +40,12 @@ class Watched:
 
 
 @dataclass(frozen=True)
-class ModelInfo:
-    name: str
-    trained_jobs: int
-    trained_s: float
-
-
-@dataclass(frozen=True)
 class MeasuredIdle:
     node_w: Mapping[str, float] = field(default_factory=dict)  # by partition
+
+
+def open_store(config: Config) -> Store:
+    return Store(StateFolder(config.state_dir), config.store_url.get_secret_value() if config.store_url else None)
 
 
 class Core:
@@ -57,18 +55,15 @@ class Core:
         self.config = config
         self.clock = clock
         self.folder = StateFolder(config.state_dir)
-        self.store = Store(self.folder)
+        self.store = open_store(config)
         self.lock = threading.RLock()
         self.live: Live | None = None  # only in the daemon
-        documents = self.store.documents
-        self.site = documents.get("site", Site) or Site()
-        self.budget = documents.get("budget", Budget) or Budget()
-        self.measured_idle = documents.get("idle", MeasuredIdle) or MeasuredIdle()
-        self.machine = self.describe_machine()
+        self.read_documents()
         self.node_states: Mapping[str, NodeState] = {}
         self.totals: Mapping[str, int] = {}
         self.watched: dict[RunKey, Watched] = {}
         self.holders: list[Holder] = []
+        self.counts: Counter[str] = Counter()  # since the start, for metrics
         self.problems: dict[str, str] = {}
 
     @functools.cached_property
@@ -77,6 +72,18 @@ class Core:
         from hpcpower.app.models import restore_engine
 
         return restore_engine(self)
+
+    def read_documents(self) -> None:
+        documents = self.store.documents
+        self.site = documents.get("site", Site) or Site()
+        self.budget = documents.get("budget", Budget) or Budget()
+        self._disabled_elsewhere = documents.get("disabled", bool) or False
+        self.measured_idle = documents.get("idle", MeasuredIdle) or MeasuredIdle()
+        self.machine = self.describe_machine()
+
+    @property
+    def disabled(self) -> bool:
+        return self._disabled_elsewhere or self.folder.disabled.exists()
 
     def describe_machine(self) -> Machine:
         return describe_machine(self.config, self.site, self.measured_idle.node_w)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hpcpower.app.allowance import domains_of
 from hpcpower.app.claims import claims_of, head_of, in_order, mode_of
 from hpcpower.app.core import Core
+from hpcpower.app.election import Election
 from hpcpower.app.policy import plugin_policy, write_policy
 from hpcpower.app.watchdog import Lease, watchdog_runs, write_lease
 from hpcpower.budget.controller import Decision
@@ -19,12 +20,14 @@ from hpcpower.domain.budget import Budget, Drain, Mode
 from hpcpower.domain.job import JobState
 from hpcpower.domain.queue import Holder, JobChange
 from hpcpower.schedulers.base import Scheduler
+from hpcpower.store.database import in_parts
 
 # Drains are compared with the scheduler's this often even when ours have not changed, since it may have lost them.
 RECHECK_DRAINS_S = 300
 # The drains of a ramp are those of its next round figure, or they would be replaced at every poll.
 DRAIN_STEPS = 20
 LASTING_REFUSALS = 5
+CHANGES_PER_CHECK = 50  # of whether this daemon is still the one to act
 
 
 class Plan(NamedTuple):
@@ -37,8 +40,9 @@ class Plan(NamedTuple):
 
 
 class Enforcer:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, election: Election) -> None:
         self._core = core
+        self._election = election
         self._allowed: dict[str, tuple[float, float]] = {}  # by domain: when, and watts
         self._drains: list[Drain] | None = None
         self._drains_s = -math.inf
@@ -48,7 +52,7 @@ class Enforcer:
     def decide(self, now_s: float) -> Plan:
         """Call with the lock."""
         core = self._core
-        budget = dataclasses.replace(core.budget, watts={}) if core.folder.disabled.exists() else core.budget
+        budget = dataclasses.replace(core.budget, watts={}) if core.disabled else core.budget
         domains = [self.ramped(domain, now_s) for domain in domains_of(core, budget, now_s)]
         self._allowed = {domain.name: (now_s, domain.allowed_w) for domain in domains}
         started, waiting = in_order(core)
@@ -104,7 +108,12 @@ class Enforcer:
 
     def change(self, scheduler: Scheduler, changes: Sequence[JobChange]) -> bool:
         """Says whether all were made. One refusal is a job that has just ended; a run of them is a problem."""
-        refusals = scheduler.change(changes)
+        refusals = []
+        for part in in_parts(changes, CHANGES_PER_CHECK):
+            self._election.require()
+            refusals += scheduler.change(part)
+        self._core.counts["job_updates"] += len(changes)
+        self._core.counts["refused_updates"] += len(refusals)
         if changes:
             self._refused_rounds = self._refused_rounds + 1 if refusals else 0
             lasting = self._refused_rounds >= LASTING_REFUSALS
@@ -113,6 +122,7 @@ class Enforcer:
 
     def _withhold(self, scheduler: Scheduler, licences: Mapping[str, int]) -> None:
         core = self._core
+        self._election.require()
         with core.attempt("holder"):
             core.holders = scheduler.withhold(core.site, core.holders, licences)
         waiting = bool(licences) and not any(holder.running for holder in core.holders)
@@ -132,6 +142,7 @@ class Enforcer:
             )
             wanted = drains(plan.stretches, now_s, allowed_w, max(allowed_w - (whole.total_w or 0), 0))
         if wanted != self._drains or (wanted and now_s - self._drains_s > RECHECK_DRAINS_S):
+            self._election.require()
             with self._core.attempt("drains"):
                 scheduler.drain(self._core.config.budget.licence, wanted)
                 self._drains, self._drains_s = wanted, now_s
@@ -175,7 +186,7 @@ class Enforcer:
 def missing_licence(licence: str) -> str:
     return (
         f"the scheduler has no licence {licence!r}, so its budget cannot be enforced; add Licenses={licence}:WATTS to "
-        "slurm.conf and run `scontrol reconfigure`"
+        "slurm.conf and run `scontrol reconfigure` (on PBS: `hpcpowerctl setup pbs`)"
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class NodeReport(NamedTuple):
     sample_s: float = -math.inf
     sensors: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()
+    caps_allowed: bool = False
 
 
 @dataclass(slots=True)
@@ -57,9 +58,16 @@ class Ingest:
         self._jobs: dict[str, _JobHeard] = {}
         self._fresh_ids: set[str] = set()
         self._stored_ids: set[str] = set()
-        self.nodes = {node: NodeReport(heard_s) for node, heard_s in core.store.curves.heard().items()}
+        self.nodes: dict[str, NodeReport] = {}
+        self.recall_nodes()
+        self.listeners: list[Callable[[str, pb.NodeSample, float], None]] = []  # of each fresh sample
+        self.gpu_needs_w: Callable[[str, str], Mapping[str, float]] = lambda _node, _job_id: {}
         # By node: each job's cap in watts and the time at which it lapses.
         self.caps: Mapping[str, Mapping[str, tuple[float, float]]] = {}
+
+    def recall_nodes(self) -> None:
+        for node, heard_s in self._core.store.curves.heard().items():
+            self.nodes.setdefault(node, NodeReport(heard_s))
 
     def report(self, request: pb.ReportRequest) -> pb.ReportReply:
         self._check(request)
@@ -70,9 +78,15 @@ class Ingest:
         acked = self._store(SampleBatch(request.node, request.stream_id, now_s, samples))
         with self._lock:
             self._stored_ids.update(part.node_job_id for _, parts in samples for part in parts)
+            self._core.counts["samples"] += len(samples)
             self._remember(request, now_s, offset_s, shift_s)
         leases = [
-            pb.CapLease(job_id=job_id, target_w=target_w, lease_s=until_s - now_s)
+            pb.CapLease(
+                job_id=job_id,
+                target_w=target_w,
+                lease_s=until_s - now_s,
+                gpu_need_w=self.gpu_needs_w(request.node, job_id),
+            )
             for job_id, (target_w, until_s) in self.caps.get(request.node, {}).items()
             if until_s > now_s
         ]
@@ -129,6 +143,7 @@ class Ingest:
         report = self.nodes.get(request.node, NodeReport(now_s))._replace(
             heard_s=now_s,
             clock_offset_s=offset_s,
+            caps_allowed=request.caps_allowed,
             sensors=tuple(clean_text(each.name) for each in request.sensors if each.ok),
             problems=tuple(map(clean_text, problems)),
         )
@@ -139,6 +154,8 @@ class Ingest:
                 # A copy, because a part of a message keeps the whole of it in memory.
                 kept = pb.NodeSample.FromString(sample.SerializeToString()) if sample is request.samples[-1] else sample
                 report = report._replace(sample=kept, sample_s=end_s)
+                for listener in self.listeners:
+                    listener(request.node, sample, end_s)
                 for job in sample.jobs:
                     self._hear(request.node, sample, job, end_s)
         self.nodes[request.node] = report

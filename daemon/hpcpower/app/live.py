@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
@@ -12,11 +13,15 @@ from hpcpower.app.allowance import measured_idle_w
 from hpcpower.app.annotate import Surroundings
 from hpcpower.app.claims import head_of, in_order
 from hpcpower.app.core import Core, MeasuredIdle
+from hpcpower.app.election import Election
 from hpcpower.app.enforcement import Enforcer
 from hpcpower.app.flags import flag_jobs
+from hpcpower.app.gpu_forecasting import GpuForecasting
 from hpcpower.app.ingest import Ingest
+from hpcpower.app.load_forecasting import LoadForecasting
 from hpcpower.app.notes import stale_notes
 from hpcpower.app.outcomes import Outcomes
+from hpcpower.app.standby import Standby, publish_files
 from hpcpower.app.tracking import Tracker
 from hpcpower.budget.preemption import may_preempt
 from hpcpower.domain.job import JobState, RunKey
@@ -29,6 +34,7 @@ from hpcpower.schedulers.base import Scheduler
 POLLS_PER_SURVEY = 6
 HOUSEKEEPING_S = 600
 IDLE_CHANGE = 0.05
+MAX_UNSTORED = 100_000  # submissions kept while the store is down
 
 Result = TypeVar("Result")
 
@@ -51,6 +57,12 @@ class Apart(Protocol):
     def __call__(self, work: Callable[[Core], Result], /) -> Result: ...
 
 
+class Forecaster(Protocol):
+    def train_if_due(self) -> None: ...
+
+    def describe(self) -> str: ...
+
+
 class Live:
     def __init__(self, core: Core, scheduler: Scheduler | None, replica: Replica, apart: Apart) -> None:
         self._core = core
@@ -61,16 +73,59 @@ class Live:
         self._rounds = 0
         self._tidied_s = -math.inf
         self._around: Surroundings | None = None
-        self._submitted: list[Submitted] = []
+        self._submitted: deque[Submitted] = deque(maxlen=MAX_UNSTORED)
         # One round at a time. Take it before `core.lock`, never after.
         self.turn = threading.RLock()
         self.started_s = core.clock()
         self.ingest = Ingest(core)
+        self.election = Election(core)
+        self.round_s = 0.0  # how long the last one took
+        self._standby: Standby | None = None
+        self._tenure = 0
+        self._begin()
+        self.gpu = GpuForecasting(core, self)
+        self.load = LoadForecasting(core, self)
+        self.forecasters: list[Forecaster] = [self.gpu, self.load]
+        self.ingest.listeners += [self.gpu.on_sample, self.load.on_sample]
+        self.ingest.gpu_needs_w = self.gpu.needs_w
+        core.live = self
+
+    def _begin(self) -> None:
+        """From what the store holds, as after a restart."""
+        core = self._core
         self.outcomes = Outcomes(core, self.ingest)
         self.tracker = Tracker(core, self.outcomes)
-        self.enforcer = Enforcer(core)
+        self.enforcer = Enforcer(core, self.election)
         self.readings: dict[RunKey, Reading] = {}
-        core.live = self
+
+    @property
+    def acting(self) -> bool:
+        return self.election.won and self._standby is None
+
+    @property
+    def role_is_due_to_change(self) -> bool:
+        return self.election.won and self.election.tenure != self._tenure
+
+    def _take_role(self) -> None:
+        core, tenure = self._core, self.election.tenure
+        if self._standby is None and (not self.election.won or (tenure != self._tenure and core.watched)):
+            log.warning("standing by")
+            with core.lock:
+                # What we knew of the queue is void, since another daemon may change it from now on.
+                for tracked in list(core.engine.active.values()):
+                    core.engine.observe(tracked.job._replace(state=JobState.ENDED, start_s=None), core.clock())
+                core.watched.clear()
+                self.ingest.caps, self.enforcer.plan, self.readings = {}, None, {}
+            self._standby = Standby(core)
+        if self._standby:
+            self._standby.follow()
+        if self.election.won and tenure != self._tenure:
+            log.info("acting")
+            core.read_documents()
+            models.restore_guard(core, core.engine)
+            self.ingest.recall_nodes()
+            self._begin()
+            self._standby, self._tenure, self._rounds = None, tenure, 0
 
     def start(self) -> None:
         with self._core.lock:
@@ -97,6 +152,15 @@ class Live:
     def round(self, *, survey: bool = False) -> None:
         core = self._core
         with self.turn:
+            if core.store.database.shared:
+                with core.attempt("shared store"):
+                    self.keep_submissions()
+                with core.attempt("shared store"):
+                    self._take_role()
+                    core.read_documents()
+                self._send_surroundings()
+                if not self.acting or self.role_is_due_to_change:
+                    return
             seen = False
             with core.attempt("scheduler"):
                 self._look(survey)
@@ -108,15 +172,25 @@ class Live:
             with core.attempt("store"):
                 self.keep_submissions()
                 self.tracker.flush()
+                if core.store.database.shared:
+                    publish_files(core)
                 if abs(core.clock() - self._tidied_s) > HOUSEKEEPING_S:
                     housekeeping.tidy(core)
                     self._tidied_s = core.clock()
             self._rounds += 1
 
     def keep_submissions(self) -> None:
-        self._submitted += self._replica.submissions()
-        taken, self._submitted = self._submitted, []
-        self._core.store.submissions.add(taken)
+        taken = self._replica.submissions()
+        self._core.counts["submissions"] += len(taken)
+        self._submitted.extend(taken)
+        self._core.store.submissions.add(self._submitted)
+        self._submitted.clear()
+
+    def _send_surroundings(self) -> None:
+        with self._core.lock:
+            if (around := models.surroundings(self._core)) != self._around:
+                self._around = around
+                self._replica.send(around)
 
     def _look(self, survey: bool) -> None:
         core, scheduler = self._core, self._scheduler
@@ -162,17 +236,16 @@ class Live:
 
     def _control(self, *, act: bool) -> None:
         core, now_s = self._core, self._core.clock()
+        self._send_surroundings()
         with core.lock:
-            if (around := models.surroundings(core)) != self._around:
-                self._around = around
-                self._replica.send(around)
             self._measure(now_s)
             head = head_of(core, in_order(core)[1])
             for queued in head:
                 if core.engine.reconsider(queued.job.key, now_s):
                     self.tracker.changed(queued.job.key)
             plan = self.enforcer.decide(now_s)
-            self.ingest.caps = self.enforcer.caps(plan, now_s)
+            self.ingest.caps = self.gpu.refine(self.enforcer.caps(plan, now_s), now_s)
+            self.load.follow(now_s)
             for key in flag_jobs(core, plan, self.readings, self.ingest):
                 self.tracker.changed(key)
             notes = stale_notes(core, plan.claims)
@@ -204,6 +277,9 @@ class Live:
             if due:
                 with core.attempt("refit"):
                     self.refit()
+            for forecaster in self.forecasters:
+                with core.attempt(type(forecaster).__name__):
+                    forecaster.train_if_due()
 
     def refit(self) -> models.Trained:
         """Returns when the trainer's process has finished."""
@@ -220,6 +296,10 @@ class Live:
         core = self._core
         with self.turn, core.attempt("store"):
             self.keep_submissions()
+            if not self.acting:
+                return
             self.tracker.flush()
             self.outcomes.settle(core.clock())
             core.store.documents.put("guard", core.engine.guard_state())
+            self.gpu.save()
+            self.load.save()

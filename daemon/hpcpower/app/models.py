@@ -1,9 +1,10 @@
 """The model's life: restored from the store, trained from it, and taken into use."""
 
+import json
 from typing import Any, NamedTuple
 
 from hpcpower.app.annotate import Surroundings
-from hpcpower.app.core import Core, ModelInfo
+from hpcpower.app.core import Core
 from hpcpower.app.embedding import embedder_for
 from hpcpower.domain.errors import InputError
 from hpcpower.domain.job import Job, Scope
@@ -45,9 +46,13 @@ def restore_learner(core: Core) -> Learner:
 
 def restore_engine(core: Core) -> Engine:
     engine = Engine(restore_learner(core), core.machine, core.config.control)
+    restore_guard(core, engine)
+    return engine
+
+
+def restore_guard(core: Core, engine: Engine) -> None:
     if guard := core.store.documents.get("guard", dict[str, Any]):
         engine.restore_guard(guard)
-    return engine
 
 
 def surroundings(core: Core) -> Surroundings:
@@ -69,7 +74,8 @@ def install(core: Core, trained: Trained) -> None:
         return
     model = model_from_bytes(trained.model)
     core.folder.write(core.folder.model, trained.model)
-    core.store.documents.put("model", ModelInfo(model.name, model.trained_jobs, model.trained_s))
+    info = {"name": model.name, "trained_jobs": model.trained_jobs, "trained_s": model.trained_s}
+    core.folder.write(core.folder.model_info, json.dumps(info).encode())
     core.set_problem("model", None)
     if core.live:
         core.live.reload()

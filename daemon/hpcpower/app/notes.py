@@ -19,6 +19,8 @@ def stale_notes(core: Core, claims: Iterable[Claim]) -> list[JobChange]:
         queued = claim.queued
         if len(changes) >= core.config.scheduler.updates_per_poll:
             break
+        if queued.fixed:
+            continue
         if "hpcpower[" in queued.comment and not claim.at_head and queued.job.state is JobState.PENDING:
             continue
         note, prediction = read_note(queued.comment), core.engine.active[queued.job.key].prediction

@@ -12,7 +12,7 @@ from hpcpower.schedulers.policy import policy_text
 
 
 def plugin_policy(core: Core, budget: Budget, enforced: Sequence[Domain]) -> PluginPolicy:
-    site = core.site
+    site, per_node = core.site, f"{core.config.budget.licence}_per_node"
 
     def partition(name: str) -> PartitionPolicy:
         hardware, whole_node = core.machine.partitions.get(name, core.machine.other), Request(exclusive=True)
@@ -32,6 +32,7 @@ def plugin_policy(core: Core, budget: Budget, enforced: Sequence[Domain]) -> Plu
         component_licences=site.component_licences,
         partitions={name: partition(name) for name in site.partitions},
         other=partition("*"),
+        node_layers=site.layers.get(per_node, ()) if enforced and per_node in core.totals else (),
     )
 
 

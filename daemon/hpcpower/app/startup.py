@@ -30,5 +30,6 @@ def open_live(config: Config, replica: Replica, apart: Apart) -> Iterator[tuple[
         core = Core(config)
         with contextlib.closing(core.store.database):
             live = Live(core, open_scheduler(config), replica, apart)
-            yield core, live
-            live.stop()
+            with live.election.standing():
+                yield core, live
+                live.stop()

@@ -1,25 +1,30 @@
 """The daemon at a glance, and its nodes. This loads no model."""
 
-import dataclasses
+import json
 from collections import Counter
 from importlib.metadata import version
 
 from hpcpower.app.caller import Caller
-from hpcpower.app.core import Core, ModelInfo
+from hpcpower.app.core import Core
 from hpcpower.domain.budget import WHOLE_MACHINE, Mode
 from hpcpower.domain.errors import UnavailableError
 from hpcpower.domain.job import JobState
+from hpcpower.store.jobs import Counts
 from hpcpower_proto.v1 import admin_pb2 as pb
 from hpcpower_proto.v1.telemetry_pb2 import POWER_SCOPE_NODE
 
 
 def model_info(core: Core) -> pb.ModelInfo | None:
-    info = core.store.documents.get("model", ModelInfo)
-    return pb.ModelInfo(**dataclasses.asdict(info)) if info and core.folder.model.exists() else None
+    usable = core.folder.model.exists() and core.folder.model_info.exists() and "model" not in core.problems
+    return pb.ModelInfo(**json.loads(core.folder.model_info.read_bytes())) if usable else None
 
 
 def status(core: Core, _request: pb.StatusRequest, caller: Caller) -> pb.StatusReply:
-    counts, disabled = core.store.jobs.counts(), core.folder.disabled.exists()
+    counts, problems, disabled = Counts(0, 0), core.problems.copy(), core.disabled
+    try:
+        counts = core.store.jobs.counts()
+    except UnavailableError as error:
+        problems["store"] = str(error)
     modes = {
         core.budget.mode_of(name)
         for name in core.site.partitions or [""]
@@ -35,7 +40,7 @@ def status(core: Core, _request: pb.StatusRequest, caller: Caller) -> pb.StatusR
         model=model_info(core),
         budget_w=core.budget.watts.get(WHOLE_MACHINE),
         mode="disabled" if disabled else ", ".join(mode for mode in Mode if mode in modes),
-        problems=sorted(core.problems.copy().values()) if caller.admin else [],
+        problems=sorted(problems.values()) if caller.admin else [],
     )
     if live := core.live:
         with core.lock:
@@ -52,6 +57,8 @@ def status(core: Core, _request: pb.StatusRequest, caller: Caller) -> pb.StatusR
         whole_w = [sample.node_w for sample in fresh if sample.scope == POWER_SCOPE_NODE]
         reply.MergeFrom(
             pb.StatusReply(
+                forecasts=[forecaster.describe() for forecaster in live.forecasters],
+                standing_by=not live.acting,
                 started_s=live.started_s,
                 polled_s=live.tracker.polled_s,
                 pending_jobs=states[JobState.PENDING],

@@ -6,9 +6,16 @@ from typing import TYPE_CHECKING
 from google.protobuf.message import Message
 
 from hpcpower.app.caller import Caller
+from hpcpower_proto.v1 import admin_pb2, node_forecast_pb2, usage_pb2
 
 if TYPE_CHECKING:
     from hpcpower.app.core import Core
+
+SERVICES = [
+    service
+    for module in (admin_pb2, node_forecast_pb2, usage_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+]
 
 _FUNCTIONS = {
     "Status": "status.status",
@@ -21,6 +28,11 @@ _FUNCTIONS = {
     "Train": "history.train",
     "GetBudget": "budget_view.get_budget",
     "ListAudit": "budget_view.list_audit",
+    "ForecastGpu": "gpu_forecasting.forecast_gpu",
+    "ForecastLoad": "load_forecasting.forecast_load",
+    "Report": "usage.report",
+    "Price": "tariffs.price",
+    "Overview": "metrics_overview.overview",
     "ChangeBudget": "budget_changes.change_budget",
 }
 

@@ -1,6 +1,8 @@
-"""What acts when the daemon cannot: the watchdog, and the emergency stop. Neither opens the database."""
+"""What acts when the daemon cannot: the watchdog, and the emergency stop. Neither needs the database."""
 
+import contextlib
 import json
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -9,6 +11,8 @@ from typing import Any, NamedTuple
 import structlog
 
 from hpcpower.app.config import Config
+from hpcpower.app.core import open_store
+from hpcpower.app.election import another_acts
 from hpcpower.app.scheduler import open_scheduler
 from hpcpower.domain.budget import PartitionPolicy, PluginPolicy
 from hpcpower.domain.errors import HpcpowerError, InputError, UnavailableError
@@ -48,6 +52,8 @@ def call_back(config: Config, scheduler: Scheduler, now_s: float) -> Mapping[str
     lease = Lease(**json.loads(folder.lease.read_bytes()))
     # A lease from far in the future means that the clock has been set back.
     if now_s < lease.until_s <= now_s + 2 * config.budget.lease_s:
+        return None
+    if another_acts(config):
         return None
     site, totals = scheduler.survey().site, scheduler.totals()
     queue = scheduler.queue(site)
@@ -93,6 +99,7 @@ def disable(config: Config) -> dict[str, Any]:
         pass
     except OSError as error:
         raise UnavailableError(f"cannot change {error.filename}: {error.strerror}") from error
+    _tell_other_daemons(config, disabled=True)
     site = scheduler.survey().site
     queue, ours = scheduler.queue(site), config.budget.licences
     scheduler.withhold(site, queue.holders, {})
@@ -100,7 +107,10 @@ def disable(config: Config) -> dict[str, Any]:
     changes = [
         JobChange(queued, {name: count for name, count in queued.licences.items() if name not in ours})
         for queued in queue.jobs
-        if queued.job.state is not JobState.ENDED and queued.can_carry and not queued.licences.keys().isdisjoint(ours)
+        if queued.job.state is not JobState.ENDED
+        and queued.can_carry
+        and not queued.fixed
+        and not queued.licences.keys().isdisjoint(ours)
     ]
     refusals = scheduler.change(changes)
     if folder.path.is_dir():
@@ -115,7 +125,19 @@ def enable(config: Config) -> bool:
     marker = StateFolder(config.state_dir).disabled
     was = marker.exists()
     marker.unlink(missing_ok=True)
+    _tell_other_daemons(config, disabled=False)
     return was
+
+
+def _tell_other_daemons(config: Config, *, disabled: bool) -> None:
+    if config.store_url is None:
+        return
+    try:
+        store = open_store(config)
+        with contextlib.closing(store.database):
+            store.documents.put("disabled", disabled)
+    except UnavailableError as error:
+        print(f"Run this on the other daemon's host too, since {error}", file=sys.stderr)
 
 
 def _scheduler(config: Config) -> Scheduler:

@@ -40,7 +40,7 @@ def plan_updates(
         queued = claim.queued
         carries = claim.enforced and queued.can_carry and (site.component_licences or not queued.leader_id)
         targets = _targets(claim, need, domains, guard_w) if carries else {}
-        if queued.can_carry and (urgency := _urgency(claim, targets, ours)):
+        if queued.can_carry and not queued.fixed and (urgency := _urgency(claim, targets, ours)):
             theirs = {name: count for name, count in queued.licences.items() if name not in ours}
             ranked.append((*urgency, order, JobChange(queued, theirs | targets)))
     changes = [entry[-1] for entry in sorted(ranked, key=lambda entry: entry[:3])[:limit]]
@@ -51,8 +51,8 @@ def plan_updates(
     return Updates(
         changes,
         len(ranked) - len(changes),
-        _uncovered((queued.licences, need) for queued, need in active),
-        _uncovered((changed.get(queued.job.key, queued.licences), need) for queued, need in active),
+        _uncovered((queued.licences, need, queued.fixed) for queued, need in active),
+        _uncovered((changed.get(queued.job.key, queued.licences), need, queued.fixed) for queued, need in active),
     )
 
 
@@ -74,7 +74,8 @@ def _needs(claims: Sequence[Claim], domains: Sequence[Domain], site: Site) -> li
 def _targets(claim: Claim, need: Mapping[str, float], domains: Sequence[Domain], guard_w: float) -> dict[str, int]:
     targets = {}
     for domain in domains:
-        if domain.licence in need:
+        # Even a count of 0 would wait while the licence is oversubscribed.
+        if need.get(domain.licence) or (domain.licence in need and claim.queued.job.state is not JobState.PENDING):
             most_w = domain.limit_w
             if claim.overridden and claim.queued.job.state is JobState.PENDING:
                 most_w = max(int(domain.limit_w - 1 - guard_w), 0)
@@ -103,11 +104,13 @@ def _urgency(claim: Claim, targets: Mapping[str, int], ours: Collection[str]) ->
     return None
 
 
-def _uncovered(active: Iterable[tuple[Mapping[str, int], Mapping[str, float]]]) -> dict[str, float]:
+def _uncovered(active: Iterable[tuple[Mapping[str, int], Mapping[str, float], bool]]) -> dict[str, float]:
+    """What a job holds too much and cannot be relieved of is made up to the others by withholding less."""
     uncovered: dict[str, float] = defaultdict(float)
-    for held, need in active:
+    for held, need, fixed in active:
         for licence, need_w in need.items():
-            uncovered[licence] += max(need_w - held.get(licence, 0), 0.0)
+            lack_w = need_w - held.get(licence, 0)
+            uncovered[licence] += lack_w if fixed else max(lack_w, 0.0)
     return uncovered
 
 
@@ -118,7 +121,7 @@ def withheld_w(domains: Sequence[Domain], guard_w: float, uncovered_w: Mapping[s
         if domain.total_w:
             guarded_w = guard_w * min(domain.usable_w / max(domains[0].usable_w, 1), 1.0)
             amount_w = domain.total_w - domain.usable_w + guarded_w + uncovered_w.get(domain.licence, 0.0)
-            withheld[domain.licence] = min(math.ceil(amount_w), domain.total_w)
+            withheld[domain.licence] = min(max(math.ceil(amount_w), 1), domain.total_w)
     return withheld
 
 

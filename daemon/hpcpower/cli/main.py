@@ -45,18 +45,25 @@ class LazyGroup(click.Group):
 @click.group(
     cls=LazyGroup,
     modules={
+        "backup": "backup",
         "budget": "budget",
         "demo": "demo",
         "disable": "disable",
         "enable": "enable",
         "explain": "explain",
+        "export": "export",
         "import": "import_jobs",
         "job": "job",
         "jobs": "jobs",
         "nodes": "nodes",
+        "on-cluster": "on_cluster",
         "predict": "predict",
+        "report": "report",
+        "restore": "restore",
+        "setup": "setup",
         "simulate": "simulate",
         "status": "status",
+        "top": "top",
         "train": "train",
         "watchdog": "watchdog",
     },
@@ -71,7 +78,9 @@ def main() -> None:
 @main.group(
     cls=LazyGroup,
     modules={
+        "gpu": "evaluate_gpu",
         "jobs": "evaluate_jobs",
+        "load": "evaluate_load",
     },
 )
 def evaluate() -> None:

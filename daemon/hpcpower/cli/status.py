@@ -23,6 +23,7 @@ def command(as_json: bool) -> None:
     print_fields(
         [
             ("Daemon", f"{status['version']}, running since {when(status['started_s'])}" if running else "not running"),
+            ("Role", "standing by; another daemon acts" if status["standing_by"] else None),
             ("Cluster", status["cluster"] and f"{status['cluster']} ({status['scheduler']})"),
             ("Last poll", when(status["polled_s"])),
             ("Queue", status["polled_s"] and f"{status['running_jobs']:,} running, {status['pending_jobs']:,} pending"),

@@ -66,3 +66,4 @@ class PluginPolicy(NamedTuple):
     component_licences: bool
     partitions: Mapping[str, PartitionPolicy]
     other: PartitionPolicy
+    node_layers: tuple[tuple[int, int], ...] = ()  # of the hierarchical resource LICENCE_per_node

@@ -16,7 +16,9 @@ class QueuedJob(NamedTuple):
     comment: str = ""  # the field that holds our note
     licences: Mapping[str, int] = {}  # ours and others'
     can_carry: bool = True  # an `a|b` request admits no further licence
+    fixed: bool = False  # the scheduler lets nobody change its licences in its present state
     leader_id: str = ""  # of a heterogeneous job, in its other components
+    after: tuple[str, ...] = ()  # the ids of the jobs that it depends on
     tasks: int = 1
     allocated_cpus: int = 0
     nodes: tuple[str, ...] = ()

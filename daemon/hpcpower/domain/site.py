@@ -33,6 +33,9 @@ class Site:
     accounting: bool = False
     admin_uids: frozenset[int] = frozenset({0})
     qos_preempts: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    switches: Mapping[str, str] = field(default_factory=dict)  # by node: the leaf switch that it hangs on
+    # By hierarchical resource: the total and the node count of each kind of layer.
+    layers: Mapping[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
     # Whether every component of a heterogeneous job may hold a licence, or only its leader.
     component_licences: bool = True
 

@@ -28,7 +28,7 @@ def toml_lines(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 class PrivateDaemon:
     """With `slurm` it serves that cluster, and polls it often; `settings` are sections of the configuration."""
 
-    def __init__(self, folder: Path, slurm: PrivateSlurm | None = None, **settings: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, slurm: PrivateSlurm | None = None, **settings: Any) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.state_dir = slurm.policy_path.parent if slurm else folder / "state"
         self.submit_socket = self.state_dir / "submit.sock"

@@ -11,12 +11,15 @@ import structlog
 from hpcpower.app.config import Config
 from hpcpower.app.core import Core
 from hpcpower.app.live import Live
+from hpcpower.app.prometheus_feed import start_feed
 from hpcpower.app.startup import open_live
 from hpcpower.service import servers
+from hpcpower.service.metrics import start_metrics
 from hpcpower.service.process import set_up_logging, stop_on_signals
 from hpcpower.service.replica import SubmitReplica
 from hpcpower.service.sockets import group_id
 from hpcpower.service.trainer import Trainer
+from hpcpower_collector.system import notify_systemd
 
 log = structlog.get_logger()
 
@@ -37,7 +40,10 @@ def serve(config: Config) -> None:
         stack.callback(trainer.stop)
         if config.network.listen:
             started.append(servers.start_network(core, live.ingest, config.network))
+        stack.callback(start_metrics(core))
+        stack.callback(start_feed(core, live))
         log.info("ready", state_dir=str(config.state_dir), submit_socket=str(config.submit_socket))
+        notify_systemd("READY=1")
         training = threading.Thread()
         while not stop.is_set():
             began_s = time.monotonic()
@@ -46,20 +52,23 @@ def serve(config: Config) -> None:
                 training = threading.Thread(target=live.train_if_due, name="training", daemon=True)
                 training.start()
             # A slow controller is given at least as much peace as our round took.
-            took_s = time.monotonic() - began_s
+            took_s = live.round_s = time.monotonic() - began_s
             _pause(max(config.scheduler.poll_interval_s - took_s, took_s), stop, replica, core, live)
+        notify_systemd("STOPPING=1")
         log.info("stopping")
 
 
 def _pause(pause_s: float, stop: threading.Event, replica: SubmitReplica, core: Core, live: Live) -> None:
     until_s = time.monotonic() + pause_s
     while not stop.wait(min(max(until_s - time.monotonic(), 0), 1.0)):
+        notify_systemd("WATCHDOG=1")
         with live.turn:
             if not replica.alive:
                 with core.attempt("submit process"):
                     log.warning("starting the submit process again")
                     live.publish()
-        if time.monotonic() >= until_s:
+        # A standby does little each round, and the acting daemon needs its submissions promptly.
+        if time.monotonic() >= until_s or live.role_is_due_to_change or not live.acting:
             return
 
 

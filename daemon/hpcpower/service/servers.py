@@ -14,11 +14,11 @@ from hpcpower.app.client import MAX_MESSAGE_BYTES, STATUS_CODES, read_pem
 from hpcpower.app.config import Network
 from hpcpower.app.core import Core
 from hpcpower.app.ingest import Ingest
-from hpcpower.app.use_cases import perform
+from hpcpower.app.use_cases import SERVICES, perform
 from hpcpower.domain.errors import HpcpowerError, InputError
 from hpcpower.service.auth import Authenticator, Certificates, Munge, SocketOwner, UnprovenError
 from hpcpower.service.sockets import add_health, group_id, listen
-from hpcpower_proto.v1 import admin_pb2, telemetry_pb2
+from hpcpower_proto.v1 import telemetry_pb2
 
 ADMIN_WORKERS = 8
 NETWORK_WORKERS = 32
@@ -64,14 +64,14 @@ def _server(core: Core, ingest: Ingest, auth: Authenticator, workers: int, max_b
     server = grpc.server(
         ThreadPoolExecutor(workers),
         [
-            _handlers(admin_pb2.DESCRIPTOR.services_by_name["Admin"], administer),
+            *(_handlers(service, administer) for service in SERVICES),
             _handlers(telemetry_pb2.DESCRIPTOR.services_by_name["Telemetry"], report),
         ],
         # Without the second, another daemon on the same port would silently get half of the calls.
         options=[("grpc.max_receive_message_length", max_bytes), ("grpc.so_reuseport", 0)],
         maximum_concurrent_rpcs=MAX_WAITING_CALLS,
     )
-    add_health(server, "Admin", "Telemetry")
+    add_health(server, "Telemetry", *(service.name for service in SERVICES))
     return server
 
 

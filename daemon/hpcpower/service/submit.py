@@ -16,6 +16,7 @@ from hpcpower.app.annotate import Surroundings, annotate
 from hpcpower.domain.errors import HpcpowerError
 from hpcpower.domain.submission import Submitted
 from hpcpower.predict.predictor import Predictor
+from hpcpower.predict.updates import Update
 from hpcpower.service.children import pipe_to_core
 from hpcpower.service.sockets import add_health, listen
 from hpcpower_proto.v1 import submit_pb2, submit_pb2_grpc
@@ -47,6 +48,13 @@ class Submit(submit_pb2_grpc.SubmitServicer):
         self.submitted.append(submitted)
         return annotation
 
+    def take(self, update: Update | Surroundings) -> None:
+        with self.lock:
+            if isinstance(update, Surroundings):
+                self.around = update
+            else:
+                self.predictor.apply(update)
+
 
 def new_server(servicer: submit_pb2_grpc.SubmitServicer) -> grpc.Server:
     """One worker: the scheduler's calls are serial, and a warm thread answers soonest."""
@@ -59,9 +67,7 @@ def new_server(servicer: submit_pb2_grpc.SubmitServicer) -> grpc.Server:
 def _follow(pipe: Connection, servicer: Submit, server: grpc.Server) -> None:
     while True:
         message = pipe.recv()
-        if isinstance(message, Surroundings):
-            servicer.around = message
-        elif isinstance(message, str):
+        if isinstance(message, str):
             if message == RETIRE:
                 server.stop(grace=1).wait()
             left = len(servicer.submitted)
@@ -69,8 +75,7 @@ def _follow(pipe: Connection, servicer: Submit, server: grpc.Server) -> None:
                 pipe.send([servicer.submitted.popleft() for _ in range(min(SUBMISSIONS_PER_PART, left - at))])
             pipe.send([])
         else:
-            with servicer.lock:
-                servicer.predictor.apply(message)
+            servicer.take(message)
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ class StateFolder:
         self.path = path
         self.database = path / "hpcpower.db"
         self.model = path / "submit.model"
+        self.model_info = path / "submit.model.json"
         self.policy = path / "plugin.policy"
         self.lease = path / "lease.json"
         self.disabled = path / "disabled"

@@ -1,6 +1,6 @@
 """Runs, with their predictions and labels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -47,10 +47,7 @@ class JobStore:
                 elif job.label and not clusters[cluster]:
                     labelled.append(job._replace(key=job.key._replace(cluster=cluster)))
                     clusters[cluster] = True
-            if new:
-                # Plain tuples: SQLAlchemy's handling of each parameter would triple the time of a large import.
-                insert = jobs.insert().compile(connection, column_keys=_JOB_NAMES)
-                connection.exec_driver_sql(str(insert), [_values(job) for job in new])
+            self._database.insert_many(connection, jobs, _JOB_NAMES, [_values(job) for job in new])
             for job in labelled:
                 label = dict(zip(_JOB_NAMES[-5:], _values(job)[-5:], strict=True))
                 connection.execute(jobs.update().where(is_run(jobs, job.key)).values(label))
@@ -92,6 +89,19 @@ class JobStore:
     def flagged_since(self, flag: str, end_s: float) -> list[Record]:
         return self._records(jobs.select().where(jobs.c.end_s >= end_s, jobs.c.flags.contains(flag)))
 
+    def ended_since(self, end_s: float, without_flag: str) -> list[RunKey]:
+        unflagged = sa.or_(jobs.c.flags.is_(None), ~jobs.c.flags.contains(without_flag))
+        query = sa.select(*(jobs.c[name] for name in RunKey._fields)).where(jobs.c.end_s >= end_s, unflagged)
+        with self._database.read() as connection:
+            return [RunKey(*row) for row in connection.execute(query)]
+
+    def all_finished(self, since_s: float) -> Iterator[list[Record]]:
+        """In parts, oldest first."""
+        query = jobs.select().where(jobs.c.start_s.is_not(None), jobs.c.end_s >= since_s).order_by(jobs.c.end_s)
+        with self._database.read() as connection:
+            for rows in connection.execute(query.execution_options(yield_per=20_000)).partitions():
+                yield [_record(row) for row in rows]
+
     def recent_finished(self, window_s: float, limit: int) -> list[Job]:
         """Oldest first. The window counts back from the newest, so that an old log is history too."""
         ran = jobs.c.start_s.is_not(None)
@@ -117,7 +127,7 @@ class JobStore:
             ended = jobs.c.end_s.is_not(None) if state == JobState.ENDED else jobs.c.end_s.is_(None)
             query = query.where(jobs.c.state == state, ended)
         if job_id:
-            parts = (jobs.c.job_id.between(job_id + mark, job_id + mark + "~") for mark in "_+")
+            parts = (sa.and_(jobs.c.job_id > job_id + mark, jobs.c.job_id < job_id + mark + "~") for mark in "_+")
             query = query.where(sa.or_(jobs.c.job_id == job_id, *parts))
         return self._records(query)
 

@@ -9,9 +9,10 @@ from hpcpower.store.submissions import SubmissionStore
 
 
 class Store:
-    def __init__(self, folder: StateFolder) -> None:
-        folder.touch(folder.database)
-        self.database = Database(folder.database)
+    def __init__(self, folder: StateFolder, url: str | None = None) -> None:
+        if url is None:
+            folder.touch(folder.database)
+        self.database = Database(url or folder.database)
         self.jobs = JobStore(self.database)
         self.submissions = SubmissionStore(self.database)
         self.documents = DocumentStore(self.database)

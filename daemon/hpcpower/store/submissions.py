@@ -1,6 +1,6 @@
 """Submissions, kept until their jobs have appeared."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import sqlalchemy as sa
 
@@ -14,10 +14,10 @@ class SubmissionStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, submitted: Sequence[Submitted]) -> None:
+    def add(self, submitted: Collection[Submitted]) -> None:
         if submitted:
             rows = [item._asdict() | {"request": item.request._asdict()} for item in submitted]
-            with self._database.write() as connection:
+            with self._database.write_unfenced() as connection:
                 self._database.upsert(connection, submissions, rows)
 
     def requests(self, tokens: Collection[str]) -> dict[str, Request]:

@@ -4,10 +4,13 @@ import sqlalchemy as sa
 
 metadata = sa.MetaData()
 
+# Compared byte by byte, so that an array's tasks lie together in the index.
+_ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
 jobs = sa.Table(
     "jobs",
     metadata,
-    sa.Column("job_id", sa.Text, nullable=False),
+    sa.Column("job_id", _ID, nullable=False),
     sa.Column("submit_s", sa.BigInteger, nullable=False),
     sa.Column("attempt", sa.Integer, nullable=False),
     sa.Column("cluster", sa.Text, nullable=False),
@@ -38,7 +41,7 @@ jobs = sa.Table(
     sa.Column("energy_j", sa.Double),
     sa.Column("flags", sa.Text),
     sa.PrimaryKeyConstraint("job_id", "submit_s", "attempt", "cluster"),
-    sa.Index("jobs_by_end", "end_s"),
+    sa.Index("jobs_by_end", "end_s", "start_s"),
     sa.Index("jobs_by_submit", "submit_s"),
     sa.Index("jobs_by_user", "user_name", "submit_s"),
 )
@@ -67,6 +70,15 @@ audit = sa.Table(
     sa.Column("time_s", sa.Double, nullable=False),
     sa.Column("actor", sa.Text, nullable=False),
     sa.Column("change", sa.Text, nullable=False),
+)
+
+# One row: the daemon that acts, where several share the store.
+election = sa.Table(
+    "election",
+    metadata,
+    sa.Column("seat", sa.Text, primary_key=True),
+    sa.Column("holder", sa.Text, nullable=False),
+    sa.Column("until_s", sa.Double, nullable=False),
 )
 
 # The last sample stored from each collector's stream: what makes a resent batch harmless.

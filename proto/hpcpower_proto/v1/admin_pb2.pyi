@@ -57,6 +57,7 @@ class StatusReply(_message.Message):
     MEASURED_W_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     FORECASTS_FIELD_NUMBER: _builtins.int
+    STANDING_BY_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     daemon_running: _builtins.bool
     started_s: _builtins.float
@@ -72,6 +73,8 @@ class StatusReply(_message.Message):
     reporting_nodes: _builtins.int
     measured_w: _builtins.float
     """the whole nodes that are reporting"""
+    standing_by: _builtins.bool
+    """another daemon on the same store is the one that acts"""
     @_builtins.property
     def model(self) -> Global___ModelInfo: ...
     @_builtins.property
@@ -103,10 +106,11 @@ class StatusReply(_message.Message):
         measured_w: _builtins.float | None = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
         forecasts: _abc.Iterable[_builtins.str] | None = ...,
+        standing_by: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_budget_w", b"_budget_w", "_measured_w", b"_measured_w", "_polled_s", b"_polled_s", "_started_s", b"_started_s", "accuracy", b"accuracy", "budget_w", b"budget_w", "measured_w", b"measured_w", "model", b"model", "polled_s", b"polled_s", "started_s", b"started_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_w", b"_budget_w", "_measured_w", b"_measured_w", "_polled_s", b"_polled_s", "_started_s", b"_started_s", "accuracy", b"accuracy", "budget_w", b"budget_w", "cluster", b"cluster", "daemon_running", b"daemon_running", "forecasts", b"forecasts", "labelled_jobs", b"labelled_jobs", "measured_w", b"measured_w", "mode", b"mode", "model", b"model", "pending_jobs", b"pending_jobs", "polled_s", b"polled_s", "problems", b"problems", "reporting_nodes", b"reporting_nodes", "running_jobs", b"running_jobs", "scheduler", b"scheduler", "started_s", b"started_s", "stored_jobs", b"stored_jobs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_budget_w", b"_budget_w", "_measured_w", b"_measured_w", "_polled_s", b"_polled_s", "_started_s", b"_started_s", "accuracy", b"accuracy", "budget_w", b"budget_w", "cluster", b"cluster", "daemon_running", b"daemon_running", "forecasts", b"forecasts", "labelled_jobs", b"labelled_jobs", "measured_w", b"measured_w", "mode", b"mode", "model", b"model", "pending_jobs", b"pending_jobs", "polled_s", b"polled_s", "problems", b"problems", "reporting_nodes", b"reporting_nodes", "running_jobs", b"running_jobs", "scheduler", b"scheduler", "standing_by", b"standing_by", "started_s", b"started_s", "stored_jobs", b"stored_jobs", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__budget_w: _TypeAlias = _typing.Literal["budget_w"]  # noqa: Y015
     _WhichOneofArgType__budget_w: _TypeAlias = _typing.Literal["_budget_w", b"_budget_w"]  # noqa: Y015

@@ -37,8 +37,15 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("name"),
     )
     op.create_table(
+        "election",
+        sa.Column("seat", sa.Text(), nullable=False),
+        sa.Column("holder", sa.Text(), nullable=False),
+        sa.Column("until_s", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("seat"),
+    )
+    op.create_table(
         "jobs",
-        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("job_id", sa.Text().with_variant(sa.Text(collation="C"), "postgresql"), nullable=False),
         sa.Column("submit_s", sa.BigInteger(), nullable=False),
         sa.Column("attempt", sa.Integer(), nullable=False),
         sa.Column("cluster", sa.Text(), nullable=False),
@@ -69,7 +76,7 @@ def upgrade() -> None:
         sa.Column("flags", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("job_id", "submit_s", "attempt", "cluster"),
     )
-    op.create_index("jobs_by_end", "jobs", ["end_s"], unique=False)
+    op.create_index("jobs_by_end", "jobs", ["end_s", "start_s"], unique=False)
     op.create_index("jobs_by_submit", "jobs", ["submit_s"], unique=False)
     op.create_index("jobs_by_user", "jobs", ["user_name", "submit_s"], unique=False)
     op.create_table(
