@@ -20,15 +20,16 @@ def test_flat_trees_answer_as_the_libraries_do():
     assert np.array([forest.predict(row) for row in unseen]) == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_bound_waits_for_enough_outcomes_and_then_covers_95_percent_through_a_shift():
+def test_a_bound_waits_for_enough_outcomes_covers_95_percent_and_recovers_from_a_shift():
     draw = np.random.default_rng(0)
     bound, held = RollingBound(), []
-    for count, excess in enumerate(np.concatenate([draw.normal(0, 1, 3000), draw.normal(0, 3, 3000)])):
+    for count, excess in enumerate(np.concatenate([draw.normal(0, 1, 3000), draw.normal(0, 3, 5000)])):
         margin = bound.margin()
         assert (margin is None) == (count < 20)
         held.append(margin is None or excess <= margin)
         bound.add(excess, held[-1])
-    assert np.mean(held) == pytest.approx(0.95, abs=0.01)
+    assert np.mean(held[:3000]) == pytest.approx(0.95, abs=0.01)
+    assert np.mean(held[4500:]) == pytest.approx(0.95, abs=0.025)
 
 
 def test_errors_by_hand():

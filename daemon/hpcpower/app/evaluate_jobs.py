@@ -81,6 +81,3 @@ def _predictions(evaluation: Evaluation) -> pd.DataFrame:
     table.insert(0, "job_id", truth.job_id)
     table.insert(1, "submit_time", pd.to_datetime(truth.submit_s, unit="s", utc=True))
     return table.assign(energy_j=predicted.avg_node_w * predicted.runtime_s * truth.nodes)
-
-
-_check_outputs = check_outputs

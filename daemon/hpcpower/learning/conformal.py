@@ -5,11 +5,11 @@ from bisect import bisect_left, insort
 from collections import deque
 
 COVERAGE = 0.95
-WINDOW = 1000
+WINDOW = 3000
 # Errors come in runs, which a plain rolling quantile covers too seldom; so each miss raises the level for a while
 # (adaptive conformal inference, Gibbs and Candes, 2021).
-LEVEL_STEP = 0.0002
-HIGHEST_LEVEL = 0.999
+LEVEL_STEP = 0.0001
+LOWEST_LEVEL, HIGHEST_LEVEL = 0.94, 0.999
 
 
 class RollingBound:
@@ -26,7 +26,7 @@ class RollingBound:
             del self._sorted[bisect_left(self._sorted, self._recent.popleft())]
         self._recent.append(excess)
         insort(self._sorted, excess)
-        self._level = min(max(self._level + LEVEL_STEP * (COVERAGE - covered), COVERAGE), HIGHEST_LEVEL)
+        self._level = min(max(self._level + LEVEL_STEP * (COVERAGE - covered), LOWEST_LEVEL), HIGHEST_LEVEL)
 
     def margin(self) -> float | None:
         """None until there are enough outcomes to promise the coverage."""

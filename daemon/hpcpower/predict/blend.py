@@ -18,9 +18,9 @@ MODEL, SUSTAINED, BY_TOKENS, LATEST, LASTING, RUNNING = range(len(SOURCES))
 ALONE, WITH_SIBLINGS, SEVERAL_NODES, SEVERAL_WITH_SIBLINGS = range(4)
 FIRST_WEIGHTS = {
     ALONE: (1.0, 0.1, 0.02, 0.02, 0.6, 3.0),
-    WITH_SIBLINGS: (1.0, 0.3, 0.1, 0.2, 0.1, 3.0),
-    SEVERAL_NODES: (1.0, 1.0, 0.3, 0.1, 0.1, 3.0),
-    SEVERAL_WITH_SIBLINGS: (1.0, 1.0, 0.3, 0.1, 0.1, 3.0),
+    WITH_SIBLINGS: (1.0, 0.5, 0.1, 0.2, 0.05, 3.0),
+    SEVERAL_NODES: (1.0, 2.5, 0.3, 0.1, 0.05, 3.0),
+    SEVERAL_WITH_SIBLINGS: (1.0, 2.5, 0.3, 0.1, 0.05, 3.0),
 }
 SHARPNESS = 7  # a source with a tenth more error gets half the weight
 MEMORY = 0.0001

@@ -25,8 +25,9 @@ MAX_ANSWERS = 50_000
 GUESSED_MIN, GUESSED_AVG = 0.3, 0.75
 # For labels that have no extremes, as logarithms: a fifth above the average, and a third below.
 ASSUMED_ABOVE, ASSUMED_BELOW = 0.18, 0.4
-ENOUGH_JOBS = 200  # from here on the highest label, not the hardware, bounds a kind of job that is still rare
-TOKENS_IN_GAP = 0.3
+ENOUGH_JOBS = 200  # a job is unlikely to draw more than the highest of this many
+TOKENS_IN_GAP = 0.3  # the token model's part in the trees' answer for an extreme
+SPREAD_LEFT_BY_SIBLINGS = 0.5
 # Kinds of job, whose bounds are calibrated apart.
 STRANGER, FAMILIAR, SIBLING_ENDED, SIBLING_RUNNING = range(4)
 WAITED = 4
@@ -116,13 +117,13 @@ class Predictor:
         above = _gap(parts, above, estimate.above, values[TOKENS_ABOVE]) if recent.has_max else ASSUMED_ABOVE
         below = _gap(parts, below, estimate.below, values[TOKENS_BELOW]) if recent.has_min else ASSUMED_BELOW
 
-        kind += WAITED * (now_s > submit_s)
         raw_upper = avg
         if estimate.upper is not None and running == ABSENT:
-            raw_upper = max(estimate.upper, avg)
+            raw_upper += max(estimate.upper - avg, 0) * (SPREAD_LEFT_BY_SIBLINGS if kind == SIBLING_ENDED else 1)
+        kind += WAITED * (now_s > submit_s)
         high = avg + above
         upper, upper_max = self._bounds(request, hardware, kind, raw_upper, above)
-        upper = max(upper, avg)
+        upper = max(upper, avg, running)
         basis = Basis.HISTORY if estimate.avg is None else Basis.MODEL
         watts = (exp(avg - below), exp(avg), exp(high), exp(upper), exp(max(upper_max, upper, high)))
         return Trace(Prediction(*watts, runtime_s, basis), row, sources, parts, setting, kind, raw_upper, above)
@@ -130,10 +131,12 @@ class Predictor:
     def _bounds(self, request: Request, hardware: Hardware, kind: int, raw: float, above: float) -> tuple[float, float]:
         recent = self.recent
         if recent.knows_partition(request):
+            highest = log(recent.highest_node_w) if len(recent.jobs) >= ENOUGH_JOBS else inf
             if margins := self.calibration.margins.get(kind):
-                return raw + margins[0], raw + above + (margins[0] if margins[1] is None else margins[1])
-            if len(recent.jobs) >= ENOUGH_JOBS:
-                return log(recent.highest_node_w), log(recent.highest_node_w) + above
+                upper = raw + margins[0] if kind % WAITED == SIBLING_RUNNING else min(raw + margins[0], highest)
+                return upper, raw + above + (margins[0] if margins[1] is None else margins[1])
+            if highest < inf:
+                return highest, highest + above
         peak = log(max(_peak_w(request, hardware), recent.highest_node_w))
         return peak, peak
 

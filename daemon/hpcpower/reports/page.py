@@ -37,6 +37,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; m
   padding: 0 1rem; overflow-wrap: anywhere }
 h1 { font-size: 1.6rem } h2 { font-size: 1.1rem; margin: 2rem 0 .3rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { overflow-wrap: normal }
 th, td { padding: .2rem 0 .2rem 1.4rem; text-align: right; border-bottom: 1px solid #ddd }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 img { max-width: 100% } .note { color: #555; margin: 0 0 .5rem }
