@@ -1,0 +1,1 @@
+"""Forecasts of each running job, a few steps ahead."""

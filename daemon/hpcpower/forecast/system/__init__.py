@@ -1,0 +1,1 @@
+"""Forecasts of the whole machine, or of one power domain."""
