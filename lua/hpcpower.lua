@@ -99,6 +99,9 @@ local function write_licences(plugin, policy, job, request, part_list, answer)
         for _, name in ipairs(names) do
             watts[name] = min(answer and answer.reserve_w or fallback_w, policy.clamp_w[name] - (taken_w[name] or 0))
         end
+        if policy.per_node and fallback_w and not component then
+            watts[policy.per_node] = licences.per_node_w(policy, request, part_list, answer)
+        end
     end
     local new = licences.join(policy, (licences.split(policy, old)), watts)
     if #new > MAX_FIELD_BYTES then return end
@@ -156,6 +159,12 @@ local function modify(plugin, update, job, part_list, modify_uid)
         if not (asked and holds) then return end
         if others ~= held_others then return slurm.ESLURM_ACCESS_DENIED end
         update.licenses = job.licenses -- Slurm skips a list that is the same
+        return
+    end
+    -- Slurm 25.11 stops holding a waiting job to a hierarchical resource once its licences have been changed.
+    if policy.per_node and watts[policy.per_node] then
+        if resized or others ~= held_others then return slurm.ESLURM_ACCESS_DENIED end
+        update.licenses = job.licenses
         return
     end
     if (resized or not holds) and ((requests.component(job) or 0) == 0 or policy.het_components) then

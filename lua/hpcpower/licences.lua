@@ -43,6 +43,19 @@ local function needed(policy, request, part_list)
     return fallback_w and names or {}, fallback_w
 end
 
+-- The job's count of the hierarchical resource. Slurm rejects a job that the layers could never hold, so this is at
+-- most what fits wherever its nodes are.
+local function per_node_w(policy, request, part_list, answer)
+    local node_w, nodes = 0, 1
+    for name in (request.partition or default_partition(part_list)):gmatch("[^,]+") do
+        local partition = policy.partitions[name] or policy.partitions["*"]
+        if partition then node_w, nodes = max(node_w, partition.node_w), max(nodes, most_nodes(request, partition)) end
+    end
+    if answer then node_w = ceil(min(answer.upper_node_w, answer.reserve_w / max(request.min_nodes, 1))) end
+    for _, layer in ipairs(policy.layers) do node_w = min(node_w, floor(layer.total_w / min(nodes, layer.nodes))) end
+    return node_w
+end
+
 -- Slurm refuses a list that mixes a|b with anything else.
 local function has_alternatives(list)
     return (list or ""):find("|", 1, true) ~= nil
@@ -73,4 +86,4 @@ local function join(policy, others, watts)
     return table.concat(entries, ",")
 end
 
-return {needed = needed, has_alternatives = has_alternatives, split = split, join = join}
+return {needed = needed, per_node_w = per_node_w, has_alternatives = has_alternatives, split = split, join = join}

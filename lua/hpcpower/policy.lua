@@ -40,6 +40,16 @@ local function add_partition(policy, line)
     policy.partitions[words.partition] = partition
 end
 
+-- Each layer of the hierarchical resource is TOTAL:NODES.
+local function add_layers(policy, text)
+    for layer in text:gmatch("[^,]+") do
+        local total_w, nodes = layer:match("^(.*):(.*)$")
+        policy.per_node = policy.licence .. "_per_node"
+        policy.layers[#policy.layers + 1] = {total_w = amount(total_w, "layers"), nodes = amount(nodes, "layers")}
+        add_licence(policy, policy.per_node, policy.layers[#policy.layers].total_w)
+    end
+end
+
 local function parse(text)
     if #text > MAX_POLICY_BYTES then error("larger than 1 MiB", 0) end
     local values, partition_lines = {}, {}
@@ -59,11 +69,12 @@ local function parse(text)
         field = values.field,
         limit_w = floor(amount(values.limit_w, "limit_w")),
         het_components = flag(values.het_components or "0", "het_components"),
-        trusted = {}, partitions = {}, licences = {}, clamp_w = {},
+        trusted = {}, partitions = {}, licences = {}, clamp_w = {}, layers = {},
     }
     if policy.limit_w > 0 then
         policy.licence = licence_name(values.licence)
         add_licence(policy, policy.licence, policy.limit_w)
+        add_layers(policy, values.layers or "")
     end
     for _, line in ipairs(partition_lines) do add_partition(policy, line) end
     for uid in (values.trusted_uids or "0"):gmatch("[^,]+") do

@@ -16,6 +16,7 @@ import types
 import pbs
 
 DEFAULTS = {"socket": "/run/hpcpower/submit.sock", "policy": "/var/lib/hpcpower/plugin.policy", "deadline_ms": 20}
+ANNOTATE_ONLY = {"limits_w": {}, "node_w": 0, "cpus": 0, "gpus": 0, "nodes": 0}
 NOTE_RESOURCE = "hpcpower_note"
 SIZE_RESOURCES = ("select", "place", "nodes", "ncpus", "ngpus", "mem")
 MAX_TEXT_BYTES = 2048  # so that a call fits in one HTTP/2 frame
@@ -91,7 +92,7 @@ def queue_policy(settings, name):
     queues = read(settings["policy"], parse_policy) or {}
     if not name and any(queue["limits_w"] for queue in queues.values()):
         name = str(pbs.server().default_queue)
-    return queues.get(name) or queues.get("*") or {"limits_w": {}}
+    return queues.get(name) or queues.get("*") or ANNOTATE_ONLY
 
 
 def fallback_w(queue, request):
@@ -316,12 +317,19 @@ def put(job, name, value):
         log("cannot set the resource " + name, error)
 
 
-def annotate(settings, job, request, queue, before=None):
+def annotate(settings, user, queue_name, job, *before):
     """A job that is being altered keeps at least what it held `before`."""
-    note, reserve_w = ask(settings, request) or (None, None)
+    queue = queue_policy(settings, queue_name)
+    try:
+        request = request_of(user, queue_name, job, *before)
+    except ValueError as error:  # if PBS accepts it all the same, it must not run for free
+        log("unreadable request", error)
+        note, reserve_w = None, queue["node_w"] * max(queue["nodes"], 1)
+    else:
+        note, reserve_w = ask(settings, request) or (None, fallback_w(queue, request))
     for name, limit_w in queue["limits_w"].items():
-        held_w = int(resource(before, name) or 0) if before else 0
-        put(job, name, max(min(max(reserve_w or fallback_w(queue, request), held_w), limit_w), 1))
+        held_w = [int(resource(old, name) or 0) for old in before]
+        put(job, name, min(max(reserve_w, 1, *held_w), limit_w))
     if note:
         put(job, NOTE_RESOURCE, note)
 
@@ -331,8 +339,7 @@ def waits(job):
 
 
 def on_queuejob(settings, event):
-    name = text_of(event.job.queue)
-    annotate(settings, event.job, request_of(event.requestor, name, event.job), queue_policy(settings, name))
+    annotate(settings, event.requestor, text_of(event.job.queue), event.job)
 
 
 def on_postqueuejob(settings, event):
@@ -342,15 +349,14 @@ def on_postqueuejob(settings, event):
         return
     queue = queue_policy(settings, str(job.queue))
     if any(resource(job, name) is None for name in queue["limits_w"] or [NOTE_RESOURCE]):
-        annotate(settings, job, request_of(text_of(job.euser), str(job.queue), job), queue)
+        annotate(settings, text_of(job.euser), str(job.queue), job)
 
 
 def on_modifyjob(settings, event):
     """PBS refuses the whole of an alteration that touches a running job's watts."""
     job, before = event.job, event.job_o
     if waits(before) and any(resource(job, name) is not None for name in SIZE_RESOURCES):
-        request = request_of(text_of(before.euser), str(before.queue), job, before)
-        annotate(settings, job, request, queue_policy(settings, str(before.queue)), before)
+        annotate(settings, text_of(before.euser), str(before.queue), job, before)
 
 
 def on_runjob(settings, event):

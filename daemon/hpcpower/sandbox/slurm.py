@@ -45,6 +45,7 @@ class PrivateSlurm:
         licences: Mapping[str, int] | None = None,
         features: Mapping[str, str] | None = None,
         extra_conf: Sequence[str] = (),
+        extra_files: Mapping[str, str] | None = None,
         site_lua: str = "",
         settings: Mapping[str, object] | None = None,
     ) -> None:
@@ -61,6 +62,7 @@ class PrivateSlurm:
         ) + "".join(f"{line}\n" for line in extra_conf)
         self._accounting, self._plugin, self._cgroups = accounting, plugin, cgroups
         self._site_lua, self._settings = site_lua, settings or {}
+        self._extra_files = extra_files or {}
         self._meter = FakeMeter(folder / "energy") if energy else None
 
         self.conf_path = folder / "etc" / "slurm.conf"
@@ -180,25 +182,31 @@ class PrivateSlurm:
         if self._meter:
             self._meter.start()
         self.start_controller()
+        if self._plugin:  # for the Lua that this Slurm was built with
+            sources.build_shim(self.module_folder, self.wait_for(self._lua_version))
         nodes = (*NODES, HOLDER_NODE)
         for node in nodes:
             self._start_slurm(node, *(self._meter.prefix if self._meter else ()), "slurmd", "-D", "-N", node)
         idle = ("sinfo", "--all", "--Node", "--noheader", "--responding", "--format=%N %t")
         self.wait_for(lambda: {f"{node} idle" for node in nodes} <= set(self.run(*idle).stdout.splitlines()))
 
+    def _lua_version(self) -> str:
+        said = re.search(r"the sandbox runs Lua (\d\.\d)", self.controller_log())
+        return said[1] if said else ""
+
     def _write_files(self) -> None:
         for name in ("", "etc", "run", "log", "state", "work", "spool"):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
             (self.folder / name).chmod(0o1777 if name == "work" else 0o755)
         cgroup = "CgroupPlugin=cgroup/v1\nConstrainCores=yes\n" if self._cgroups else "CgroupPlugin=autodetect\n"
-        for name, text in (("slurm", self._conf), ("gres", slurm_files.gres_conf(self._site)), ("cgroup", cgroup)):
-            self.conf_path.with_stem(name).write_text(text)
-            self.conf_path.with_stem(name).chmod(0o644)
+        files = {"slurm.conf": self._conf, "gres.conf": slurm_files.gres_conf(self._site), "cgroup.conf": cgroup}
+        for name, text in {**files, **self._extra_files}.items():
+            self.conf_path.with_name(name).write_text(text)
+            self.conf_path.with_name(name).chmod(0o644)
         # Any character device passes for a GPU, and links to one need no root.
         for index, device in enumerate(("/dev/zero", "/dev/full")[:NODE_GPUS]):
             (self.folder / "run" / f"gpu{index}").symlink_to(device)
         if self._plugin:
-            sources.build_shim(self.module_folder)
             self.write_job_submit(self._site_lua, self._settings)
 
     def _start_munge(self) -> None:

@@ -107,4 +107,7 @@ def _lua(value: object) -> str:
 
 def job_submit_lua(site_lua: str, script: Path, settings: Mapping[str, object]) -> str:
     table = ", ".join(f"{key} = {_lua(value)}" for key, value in settings.items())
-    return f"{site_lua}\nlocal ok, hpcpower = pcall(dofile, {_lua(script)})\nif ok then hpcpower.chain{{{table}}} end\n"
+    return (
+        f'slurm.log_info("the sandbox runs %s", _VERSION)\n{site_lua}\n'
+        f"local ok, hpcpower = pcall(dofile, {_lua(script)})\nif ok then hpcpower.chain{{{table}}} end\n"
+    )

@@ -4,6 +4,7 @@ from hpcpower.domain.budget import PartitionPolicy, PluginPolicy
 
 
 def policy_text(policy: PluginPolicy, note_field: str) -> str:
+    layers = ",".join(f"{total_w}:{nodes}" for total_w, nodes in policy.node_layers)
     lines = [
         "version=1",
         f"field={note_field}",
@@ -11,6 +12,7 @@ def policy_text(policy: PluginPolicy, note_field: str) -> str:
         f"limit_w={policy.limit_w}",
         f"trusted_uids={','.join(map(str, sorted(policy.trusted_uids)))}",
         f"het_components={policy.component_licences:d}",
+        *([f"layers={layers}"] if layers else []),
         *(_partition(name, each) for name, each in (*sorted(policy.partitions.items()), ("*", policy.other))),
     ]
     return "\n".join(lines) + "\n"

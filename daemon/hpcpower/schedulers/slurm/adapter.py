@@ -7,15 +7,22 @@ from collections.abc import Mapping, Sequence
 
 import structlog
 
-from hpcpower.domain.budget import MAX_BUDGET_W, Drain
+from hpcpower.domain.budget import Drain
 from hpcpower.domain.queue import Accounted, Holder, JobChange, Queue
 from hpcpower.domain.site import Site, Survey
 from hpcpower.schedulers.commands import RefusedError, Runner, in_batches
 from hpcpower.schedulers.slurm import drains, holder
 from hpcpower.schedulers.slurm.accounting import AccountingReader
 from hpcpower.schedulers.slurm.queue import QueueReader, Rows, squeue_rows
-from hpcpower.schedulers.slurm.site import read_qos_preemption, read_settings, read_survey, read_switches
-from hpcpower.schedulers.slurm.text import number, records, write_licences
+from hpcpower.schedulers.slurm.site import (
+    read_layers,
+    read_licence_rows,
+    read_qos_preemption,
+    read_settings,
+    read_survey,
+    read_switches,
+)
+from hpcpower.schedulers.slurm.text import number, write_licences
 
 SETTINGS_AGE_S = 60
 
@@ -48,16 +55,11 @@ class Slurm:
             self._switches = read_switches(self._run, self._settings)
             self._settings_s = time.monotonic()
         site, nodes = read_survey(self._run, self._settings, self._qos_preempts)
-        admin_uids = site.admin_uids | {self._own_uid}
-        return Survey(dataclasses.replace(site, admin_uids=admin_uids, switches=self._switches), nodes)
+        admin_uids, layers = site.admin_uids | {self._own_uid}, read_layers(self._run, site.version)
+        return Survey(dataclasses.replace(site, admin_uids=admin_uids, switches=self._switches, layers=layers), nodes)
 
     def totals(self) -> dict[str, int]:
-        shown = records(self._run(["scontrol", "--oneliner", "show", "licenses"]), "LicenseName")
-        totals: dict[str, int] = {}
-        for row in shown:  # a hierarchical resource has one for each layer; a node can have no more than the least
-            name, total = row["LicenseName"], number(row.get("Total", ""))
-            totals[name] = min(total, totals.get(name, total), MAX_BUDGET_W)
-        return totals
+        return {row["LicenseName"]: number(row.get("Total", "")) for row in read_licence_rows(self._run)}
 
     def queue(self, site: Site) -> Queue:
         return self._queue.read(site)

@@ -13,6 +13,8 @@ from hpcpower.domain.errors import UnavailableError
 from hpcpower.domain.site import Site
 from hpcpower.schedulers.slurm.queue import Row, Rows
 
+NOT_INSTALLED = "pyslurm is not installed"
+
 log = structlog.get_logger()
 
 
@@ -21,7 +23,7 @@ def mismatch(slurm_version: str) -> str:
     try:
         version = metadata.version("pyslurm")
     except metadata.PackageNotFoundError:
-        return "pyslurm is not installed"
+        return NOT_INSTALLED
     release, wanted = ([part.lstrip("0") for part in text.split(".")[:2]] for text in (version, slurm_version))
     if release != wanted:
         return f"pyslurm {version} is not for Slurm {slurm_version}"
@@ -41,7 +43,8 @@ class LibraryRows:
     def __call__(self, site: Site) -> Iterable[Sequence[str]]:
         if site.version != self._version:
             self._version, self._unusable = site.version, mismatch(site.version) or self._load()
-            log.info("queue reader", reader="commands" if self._unusable else "pyslurm", why=self._unusable)
+            if self._unusable not in ("", NOT_INSTALLED):
+                log.warning("the queue is not read with pyslurm", why=self._unusable)
         if self._unusable and self._required:
             raise UnavailableError(f'{self._unusable}; install a matching one, or set scheduler.reader = "auto"')
         if not self._unusable:

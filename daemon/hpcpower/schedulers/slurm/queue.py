@@ -152,15 +152,18 @@ def _queued(row: Row, site: Site) -> QueuedJob:
         end_s=number(row.end) or int(row.submit) if state is JobState.ENDED else None,
         node_list=row.node_list if ran else "",
     )
+    licences = read_licences(row.licences)
     return QueuedJob(
         job,
         node_job_id=row.raw_id,
         partitions=tuple(row.partition.split(",")),
         address=address,
         comment=value(row.comment),
-        licences=read_licences(row.licences),
+        licences=licences,
         can_carry="|" not in row.licences and "(" not in value(row.licences),
-        fixed=state is JobState.SUSPENDED,
+        # Slurm 25.11 stops holding a waiting job to a hierarchical resource once its licences have been changed.
+        fixed=state is JobState.SUSPENDED
+        or (state is JobState.PENDING and not site.layers.keys().isdisjoint(licences)),
         leader_id=f"{row.het_id}+0" if number(row.het_offset) else "",
         tasks=tasks,
         allocated_cpus=number(row.cpus) if ran else 0,

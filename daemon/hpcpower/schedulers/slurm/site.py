@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from hpcpower.domain.budget import MAX_BUDGET_W
 from hpcpower.domain.site import NodeState, Partition, Site, Survey
 from hpcpower.formats.slurm_fields import duration_s, expand_nodes, gpu_count
 from hpcpower.schedulers.commands import RefusedError, Runner
@@ -30,6 +31,19 @@ def read_qos_preemption(run: Runner) -> dict[str, frozenset[str]]:
     rows = run(["sacctmgr", "--noheader", "--parsable2", "show", "qos", "format=name,preempt"]).splitlines()
     pairs = (row.partition("|") for row in rows)
     return {name: frozenset(victims.split(",")) for name, _, victims in pairs if victims}
+
+
+def read_licence_rows(run: Runner) -> list[dict[str, str]]:
+    return records(run(["scontrol", "--oneliner", "show", "licenses"]), "LicenseName")
+
+
+def read_layers(run: Runner, version: str) -> dict[str, tuple[tuple[int, int], ...]]:
+    """Of the hierarchical resources that are counted per node. Before 25.11.7 a requeued job loses its licences."""
+    layers: dict[str, set[tuple[int, int]]] = defaultdict(set)
+    for row in read_licence_rows(run) if list(map(int, re.findall(r"\d+", version))) >= [25, 11, 7] else ():
+        if row.get("Mode") == "3":
+            layers[row["LicenseName"]].add((min(number(row["Total"]), MAX_BUDGET_W), len(expand_nodes(row["Nodes"]))))
+    return {name: tuple(sorted(kinds)) for name, kinds in layers.items()}
 
 
 def read_switches(run: Runner, settings: Mapping[str, str]) -> dict[str, str]:
