@@ -9,7 +9,7 @@ from support.cluster import IDLE_W, running_cluster
 from support.collector import COLLECTOR
 from support.nvml import FakeGpus, build_library
 from support.services import require
-from support.sysfs import counting, write
+from support.sysfs import counting
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("cgroups")]
 ORIGINAL_W = [400, 400]
@@ -26,11 +26,12 @@ def test_limits_come_back_when_the_daemon_or_the_collector_is_killed_and_when_th
     with running_cluster(slurm={"cgroups": True}, **settings) as cluster, counting(gpus):
         collector = {"sensors": ["nvml", "acpi"], "allow_caps": True}
         cluster.start_collector("n1", gpus.env, **collector)
-        job = cluster.node_job("--nodelist=n1", "--gres=gpu:2")
+        job = cluster.node_job("--nodelist=n1", "--gres=gpu:2", script="#!/bin/sh\necho $$ > pid\nexec sleep 600\n")
         cluster.wait_running(job)
-        write(cluster.folder / "n1/notices", {})
+        written = cluster.slurm.work_folder / "pid"
+        pid = int(cluster.wait(lambda: written.exists() and written.read_text()))
         for card in gpus.cards:
-            card.power_mw, card.util_pct = 390_000, 100
+            card.power_mw, card.util_pct, card.pid = 390_000, 100, pid
         cluster.set_power("n1", IDLE_W + 800)
         cluster.set_budget(600)
 

@@ -32,19 +32,12 @@ def backup_controller(slurm, daemon):
     files = {"socket": daemon.submit_socket, "policy": daemon.state_dir / "plugin.policy"}
     settings = {**files, "module_folder": slurm.module_folder, "deadline_ms": 1000}
     script.write_text(slurm_files.job_submit_lua("", sources.lua_script(), settings))
-    shell = 'mount --bind "$1" /etc/hosts && mount --bind "$2" "$3" && hostname backup && exec slurmctld -D'
-    argv = [
-        "unshare",
-        "--mount",
-        "--uts",
-        "sh",
-        "-c",
-        shell,
-        "sh",
-        hosts,
-        script,
-        slurm.conf_path.with_name("job_submit.lua"),
-    ]
+    # A controller named localhost is taken for the primary on any host.
+    conf = slurm.folder / "backup.conf"
+    conf.write_text(slurm.conf_path.read_text().replace("SlurmctldHost=localhost", "SlurmctldHost=primary"))
+    own = {hosts: "/etc/hosts", script: slurm.conf_path.with_name("job_submit.lua"), conf: slurm.conf_path}
+    mounts = "".join(f"mount --bind {ours} {place} && " for ours, place in own.items())
+    argv = ["unshare", "--mount", "--uts", "sh", "-c", f"{mounts} hostname backup && exec slurmctld -D"]
     process = subprocess.Popen(argv, env=slurm.env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         yield

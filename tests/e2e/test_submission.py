@@ -93,7 +93,8 @@ def test_every_component_of_a_heterogeneous_job_is_counted(cluster):
     part = "#SBATCH -N1 -n8 -J lattice_qcd_3 -t 240\n"
     job = cluster.slurm.sbatch(script=f"#!/bin/sh\n{part}#SBATCH hetjob\n{part}sleep 600\n")
     cluster.wait(lambda: (cluster.job(f"{job}+1") or {}).get("state") == "running")
-    assert cluster.budget()["domains"][0]["reserved_w"] == pytest.approx(2 * cluster.held_w(f"{job}+1"), rel=0.1)
+    reserved_w = cluster.wait(lambda: (watts := cluster.budget()["domains"][0]["reserved_w"]) > 600 and watts)
+    cluster.wait(lambda: sum(cluster.held_w(f"{job}+{n}") or 0 for n in (0, 1)) == pytest.approx(reserved_w, rel=0.1))
 
 
 @pytest.mark.parametrize("name", [b"\xff\xfe bad", 'it\'s "quoted"', "two\nlines|x", "%s%n%d", "[red]x"])

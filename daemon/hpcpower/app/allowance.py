@@ -49,7 +49,10 @@ def _idle_by_node(core: Core) -> dict[str, float]:
     """What each powered node draws that no job's reservation covers."""
     site, holder = core.site, core.config.budget.holder_partition
     busy = {
-        node for w in core.watched.values() if w.queued.job.state is not JobState.PENDING for node in w.queued.nodes
+        node
+        for w in list(core.watched.values())
+        if w.queued.job.state is not JobState.PENDING
+        for node in w.queued.nodes
     }
     idle_w: dict[str, float] = {}
     for name, partition in site.partitions.items():

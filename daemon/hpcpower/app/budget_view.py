@@ -1,18 +1,21 @@
 """The state of the budget in force, or of one that is only proposed."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
+from itertools import islice, takewhile
 
-from hpcpower.app.allowance import domains_of, target_w
+from hpcpower.app.allowance import domains_of
 from hpcpower.app.caller import Caller
-from hpcpower.app.claims import claims_of, in_order, mode_of, never_fit
+from hpcpower.app.claims import never_fit
 from hpcpower.app.core import Core
+from hpcpower.app.enforcement import Plan
 from hpcpower.app.flags import WOULD_WAIT
 from hpcpower.app.live import Live
 from hpcpower.app.metrics_overview import standing
-from hpcpower.app.watchdog import watchdog_runs
 from hpcpower.budget.domains import Domain
+from hpcpower.budget.outlook import Outlook
 from hpcpower.domain.budget import WHOLE_MACHINE, Budget, Mode
-from hpcpower.domain.job import JobState, RunKey
+from hpcpower.domain.job import Job, JobState
 from hpcpower_proto.v1 import admin_pb2 as pb
 
 SHOWN_JOBS = 200
@@ -40,13 +43,16 @@ def describe(core: Core, budget: Budget) -> pb.BudgetReply:
         windows=[pb.Window(**dataclasses.asdict(each)) for each in budget.windows if each.daily or each.end_s > now_s],
         overrides=budget.overrides,
     )
-    with core.lock:
-        domains = domains_of(core, budget, now_s)
-        if core.live:
-            domains = [core.live.enforcer.ramped(domain, now_s) for domain in domains]
-        reply.domains.extend(_domain_state(domain) for domain in domains)
-        if core.live and core.live.acting and domains:
-            _add_jobs(core, core.live, budget, domains, reply)
+    live = core.live if core.live and core.live.acting else None
+    plan = live.enforcer.plan if live else None
+    # A finished plan does not change, so the budget in force is shown without waiting for a round.
+    if live and (plan is None or plan.budget != budget):
+        with core.lock:
+            plan = live.enforcer.proposed(budget, now_s)
+    domains = plan.domains if plan else domains_of(core, budget, now_s)
+    reply.domains.extend(_domain_state(domain) for domain in domains)
+    if live and plan and plan.outlook:
+        _add_jobs(core, live, plan, plan.outlook, reply)
     reply.warnings.extend(_warnings(core, budget, domains))
     return reply
 
@@ -63,33 +69,31 @@ def _domain_state(domain: Domain) -> pb.DomainState:
     )
 
 
-def _add_jobs(core: Core, live: Live, budget: Budget, domains: list[Domain], reply: pb.BudgetReply) -> None:
-    def listed(key: RunKey, watts: float, note: str = "") -> pb.JobWatts:
-        request = core.engine.active[key].job.request
-        return pb.JobWatts(job_id=key.job_id, user=request.user, name=request.name, watts=watts, note=note)
+def _listed(job: Job, watts: float, note: str = "") -> pb.JobWatts:
+    return pb.JobWatts(job_id=job.key.job_id, user=job.request.user, name=job.request.name, watts=watts, note=note)
 
-    plan = live.enforcer.plan
-    reply.guard_w = plan.decision.guard_w if plan else 0.0
-    started, waiting = in_order(core)
-    reclaim = watchdog_runs(core.folder) or not any(budget.mode_of(p) is Mode.ENFORCE for p in core.site.partitions)
-    claims = claims_of(core, budget, started, waiting, reclaim=reclaim)
-    running = claims[: len(started)]
-    found = standing(claims, domains, reply.guard_w, budget, core.site)
+
+def _first(claims: Iterable[Claim]) -> Iterator[pb.JobWatts]:
+    return (_listed(claim.queued.job, claim.reserve_w) for claim in islice(claims, SHOWN_JOBS))
+
+
+def _add_jobs(core: Core, live: Live, plan: Plan, outlook: Outlook, reply: pb.BudgetReply) -> None:
+    reply.guard_w = plan.decision.guard_w
+    found = standing(plan.claims, plan.domains, reply.guard_w, plan.budget, core.site)
     for state, reserved_w, free_w in zip(reply.domains, found.reserved_w, found.free_w, strict=True):
         state.reserved_w, state.free_w = reserved_w, free_w
     reply.blocked_count = len(found.blocked)
-    reply.blocked.extend(listed(claim.queued.job.key, claim.reserve_w) for claim in found.blocked[:SHOWN_JOBS])
-    too_large = [c for c in never_fit(core, claims, domains) if mode_of(budget, c.queued) is not Mode.ANNOTATE]
-    reply.never_fit.extend(listed(claim.queued.job.key, claim.reserve_w) for claim in too_large[:SHOWN_JOBS])
-    flagged = [claim for claim in running if WOULD_WAIT in core.watched[claim.queued.job.key].flags]
-    reply.would_have_waited.extend(listed(claim.queued.job.key, claim.reserve_w) for claim in flagged[:SHOWN_JOBS])
-    for shed in plan.decision.shed if plan and live.ingest.caps else ():
-        if shed.key in core.watched and core.watched[shed.key].queued.job.state is JobState.RUNNING:
-            note = f"to {shed.target_node_w:.0f} W a node; risk to its time limit: {shed.time_limit_risk}"
-            reply.capped.append(listed(shed.key, shed.shed_w, note))
-
-    fixed_w, now_s = domains[0].fixed_w, core.clock()
-    outlook = core.engine.outlook(now_s, target_w(budget, WHOLE_MACHINE, now_s) - fixed_w)
+    reply.blocked.extend(_first(found.blocked))
+    reply.never_fit.extend(_first(never_fit(core, found.subject, plan.domains)))
+    started = {
+        c.queued.job.key: c for c in takewhile(lambda c: c.queued.job.state is not JobState.PENDING, plan.claims)
+    }
+    flags = {key: watched.flags for key in started if (watched := core.watched.get(key))}
+    reply.would_have_waited.extend(_first(claim for key, claim in started.items() if WOULD_WAIT in flags.get(key, ())))
+    for shed in plan.decision.shed if live.ingest.caps else ():
+        note = f"to {shed.target_node_w:.0f} W a node; risk to its time limit: {shed.time_limit_risk}"
+        reply.capped.append(_listed(started[shed.key].queued.job, shed.shed_w, note))
+    fixed_w = plan.domains[0].fixed_w
     reply.outlook.CopyFrom(
         pb.Outlook(
             power_w=outlook.power_w + fixed_w,
@@ -98,7 +102,8 @@ def _add_jobs(core: Core, live: Live, budget: Budget, domains: list[Domain], rep
             expected_s=outlook.expected_s,
             latest_s=outlook.latest_s,
             jobs=[
-                listed(j.key, j.power_w, "measured" if j.measured else "reserved") for j in outlook.jobs[:SHOWN_JOBS]
+                _listed(started[each.key].queued.job, each.power_w, "measured" if each.measured else "reserved")
+                for each in outlook.jobs[:SHOWN_JOBS]
             ],
         )
     )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from hpcpower.app.config import Config
+from hpcpower.app.log import keep_off_standard_output
 from hpcpower.app.machine import describe_machine
 from hpcpower.domain.budget import Budget
 from hpcpower.domain.errors import HpcpowerError
@@ -52,6 +53,7 @@ class Core:
     """Hold `lock` to use the engine or the queue, and never while waiting for the scheduler."""
 
     def __init__(self, config: Config, clock: Callable[[], float] = time.time) -> None:
+        keep_off_standard_output()
         self.config = config
         self.clock = clock
         self.folder = StateFolder(config.state_dir)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hpcpower.app.allowance import domains_of
+from hpcpower.app.allowance import domains_of, target_w
 from hpcpower.app.claims import claims_of, head_of, in_order, mode_of
 from hpcpower.app.core import Core
 from hpcpower.app.election import Election
@@ -14,11 +14,12 @@ from hpcpower.app.policy import plugin_policy, write_policy
 from hpcpower.app.watchdog import Lease, watchdog_runs, write_lease
 from hpcpower.budget.controller import Decision
 from hpcpower.budget.domains import Domain
+from hpcpower.budget.outlook import Outlook
 from hpcpower.budget.updates import Claim, plan_updates, withheld_w
 from hpcpower.budget.windows import DAY_S, Stretch, drains, in_force, ramped_w, timeline
-from hpcpower.domain.budget import Budget, Drain, Mode
+from hpcpower.domain.budget import WHOLE_MACHINE, Budget, Drain, Mode
 from hpcpower.domain.job import JobState
-from hpcpower.domain.queue import Holder, JobChange
+from hpcpower.domain.queue import Holder, JobChange, QueuedJob
 from hpcpower.schedulers.base import Scheduler
 from hpcpower.store.database import in_parts
 
@@ -37,6 +38,7 @@ class Plan(NamedTuple):
     decision: Decision
     claims: list[Claim]
     stretches: list[Stretch]
+    outlook: Outlook | None
 
 
 class Enforcer:
@@ -49,13 +51,12 @@ class Enforcer:
         self._refused_rounds = 0
         self.plan: Plan | None = None
 
-    def decide(self, now_s: float) -> Plan:
+    def decide(self, started: Sequence[QueuedJob], waiting: Sequence[QueuedJob], now_s: float) -> Plan:
         """Call with the lock."""
         core = self._core
         budget = dataclasses.replace(core.budget, watts={}) if core.disabled else core.budget
         domains = [self.ramped(domain, now_s) for domain in domains_of(core, budget, now_s)]
         self._allowed = {domain.name: (now_s, domain.allowed_w) for domain in domains}
-        started, waiting = in_order(core)
         head = [queued.job.key for queued in head_of(core, waiting)]
         decision = core.engine.tick(now_s, domains[0].usable_w if domains else None, head)
         enforcing = any(budget.mode_of(name) is Mode.ENFORCE for name in core.site.partitions)
@@ -69,8 +70,25 @@ class Enforcer:
         claims = claims_of(core, budget, started, waiting, reclaim=reclaim)
         if not reclaim:  # what jobs keep serves as the guard band
             decision = decision._replace(guard_w=max(decision.guard_w - decision.reclaimed_w, 0.0))
-        self.plan = Plan(budget, domains, enforced, decision, claims, timeline(budget.windows, now_s))
+        self.plan = Plan(
+            budget,
+            domains,
+            enforced,
+            decision,
+            claims,
+            timeline(budget.windows, now_s),
+            outlook_of(core, budget, domains, now_s),
+        )
         return self.plan
+
+    def proposed(self, budget: Budget, now_s: float) -> Plan:
+        """The last plan, as it would be under another budget. Call with the lock."""
+        core = self._core
+        domains = [self.ramped(domain, now_s) for domain in domains_of(core, budget, now_s)]
+        enforcing = any(budget.mode_of(name) is Mode.ENFORCE for name in core.site.partitions)
+        claims = claims_of(core, budget, *in_order(core), reclaim=not enforcing or watchdog_runs(core.folder))
+        decision = self.plan.decision._replace(shed=()) if self.plan else Decision(0, 0, 0, 0, ())
+        return Plan(budget, domains, [], decision, claims, [], outlook_of(core, budget, domains, now_s))
 
     def ramped(self, domain: Domain, now_s: float) -> Domain:
         then_s, last_w = self._allowed.get(domain.name, (now_s, None))
@@ -181,6 +199,10 @@ class Enforcer:
                 for node in queued.nodes:
                     caps[node][queued.node_job_id] = (shed.target_node_w, until_s)
         return dict(caps)
+
+
+def outlook_of(core: Core, budget: Budget, domains: Sequence[Domain], now_s: float) -> Outlook | None:
+    return core.engine.outlook(now_s, target_w(budget, WHOLE_MACHINE, now_s) - domains[0].fixed_w) if domains else None
 
 
 def missing_licence(licence: str) -> str:

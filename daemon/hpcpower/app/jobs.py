@@ -41,10 +41,9 @@ def described(core: Core, record: Record) -> pb.Job:
     elif job.label and job.runtime_s:
         message.energy_j = job.label.avg_node_w * job.request.nodes * job.runtime_s
     if core.live and job.state is not JobState.ENDED:
-        with core.lock:
-            if watched := core.watched.get(job.key):
-                message.reason, message.reserve_w = watched.queued.reason, core.engine.active[job.key].reserve_w
-            reading = core.live.readings.get(job.key)
+        if (watched := core.watched.get(job.key)) and (tracked := core.engine.active.get(job.key)):
+            message.reason, message.reserve_w = watched.queued.reason, tracked.reserve_w
+        reading = core.live.readings.get(job.key)
         if reading and reading.time_s >= core.clock() - core.config.control.stale_s:
             message.now_node_w = reading.node_w
     return message

@@ -16,6 +16,7 @@ from hpcpower.app.core import Core, MeasuredIdle
 from hpcpower.app.election import Election
 from hpcpower.app.enforcement import Enforcer
 from hpcpower.app.flags import flag_jobs
+from hpcpower.app.forecasting import Forecasting
 from hpcpower.app.gpu_forecasting import GpuForecasting
 from hpcpower.app.ingest import Ingest
 from hpcpower.app.load_forecasting import LoadForecasting
@@ -62,6 +63,8 @@ class Forecaster(Protocol):
 
     def describe(self) -> str: ...
 
+    def save(self) -> None: ...
+
 
 class Live:
     def __init__(self, core: Core, scheduler: Scheduler | None, replica: Replica, apart: Apart) -> None:
@@ -85,7 +88,9 @@ class Live:
         self._begin()
         self.gpu = GpuForecasting(core, self)
         self.load = LoadForecasting(core, self)
-        self.forecasters: list[Forecaster] = [self.gpu, self.load]
+        self.forecasting = Forecasting(core, self)
+        self.accuracy = core.engine.learner.accuracy()
+        self.forecasters: list[Forecaster] = [self.forecasting, self.gpu, self.load]
         self.ingest.listeners += [self.gpu.on_sample, self.load.on_sample]
         self.ingest.gpu_needs_w = self.gpu.needs_w
         core.live = self
@@ -93,7 +98,7 @@ class Live:
     def _begin(self) -> None:
         """From what the store holds, as after a restart."""
         core = self._core
-        self.outcomes = Outcomes(core, self.ingest)
+        self.outcomes = Outcomes(core, self.ingest, lambda job, curve: self.forecasting.on_finished(job, curve))
         self.tracker = Tracker(core, self.outcomes)
         self.enforcer = Enforcer(core, self.election)
         self.readings: dict[RunKey, Reading] = {}
@@ -197,7 +202,8 @@ class Live:
         if scheduler is None:
             return
         # Preemption is decided by which CPUs are free now.
-        urgent = any(w.queued.job.start_s is None and may_preempt(w.queued, core.site) for w in core.watched.values())
+        waiting = (each.queued for each in core.watched.values() if each.queued.job.start_s is None)
+        urgent = core.site.preempts and any(may_preempt(queued, core.site) for queued in waiting)
         if survey or urgent or not core.node_states or self._rounds % POLLS_PER_SURVEY == 0:
             self._survey(scheduler)
         core.totals = scheduler.totals()
@@ -239,13 +245,15 @@ class Live:
         self._send_surroundings()
         with core.lock:
             self._measure(now_s)
-            head = head_of(core, in_order(core)[1])
-            for queued in head:
+            started, waiting = in_order(core)
+            for queued in head_of(core, waiting):
                 if core.engine.reconsider(queued.job.key, now_s):
                     self.tracker.changed(queued.job.key)
-            plan = self.enforcer.decide(now_s)
+            plan = self.enforcer.decide(started, waiting, now_s)
             self.ingest.caps = self.gpu.refine(self.enforcer.caps(plan, now_s), now_s)
-            self.load.follow(now_s)
+            with core.attempt("load forecast"):
+                self.load.follow(now_s)
+            self.accuracy = core.engine.learner.accuracy()
             for key in flag_jobs(core, plan, self.readings, self.ingest):
                 self.tracker.changed(key)
             notes = stale_notes(core, plan.claims)
@@ -260,9 +268,13 @@ class Live:
         }
         self.readings = {job.key: self.readings[job.key] for job in running.values() if job.key in self.readings}
         nodes_of = {node_job_id: job.request.nodes for node_job_id, job in running.items()}
-        for node_job_id, reading in self.ingest.readings(nodes_of, now_s).items():
-            self.readings[running[node_job_id].key] = reading
-            core.engine.measure(running[node_job_id].key, reading)
+        fresh = {running[each].key: reading for each, reading in self.ingest.readings(nodes_of, now_s).items()}
+        self.readings |= fresh
+        # A forecaster's failure must not stop reservations from following measurements.
+        with core.attempt("forecast"):
+            self.forecasting.on_readings(fresh, now_s)
+        for key, reading in fresh.items():
+            core.engine.measure(key, reading)
 
     def apart(self, work: Callable[[Core], Result]) -> Result:
         """One piece of work at a time, so that training never takes more than one core."""
@@ -301,5 +313,5 @@ class Live:
             self.tracker.flush()
             self.outcomes.settle(core.clock())
             core.store.documents.put("guard", core.engine.guard_state())
-            self.gpu.save()
-            self.load.save()
+            for forecaster in self.forecasters:
+                forecaster.save()

@@ -63,7 +63,9 @@ def surroundings(core: Core) -> Surroundings:
 def fit(core: Core) -> Trained:
     """Reads the store and writes nothing, so that it can run beside the daemon."""
     settings = core.config.model
-    training = history.train(stored_history(core), settings, stored_model(core), core.machine, embedder_for(settings))
+    # Jobs still in the queue were part of what was known about the others.
+    jobs = [*stored_history(core), *(record.job for record in core.store.jobs.unfinished())]
+    training = history.train(jobs, settings, stored_model(core), core.machine, embedder_for(settings))
     return Trained(
         training.model.to_bytes() if training.model else None, training.jobs, training.reason, training.holdout_mape
     )

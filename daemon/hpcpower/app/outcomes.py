@@ -1,6 +1,6 @@
 """Gives each ended job its label, from collectors or else from accounting, and then tells the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hpcpower.app.core import Core
@@ -45,7 +45,8 @@ def window_span(record: Record, window_s: int, now_s: float) -> tuple[str, float
 
 
 class Outcomes:
-    def __init__(self, core: Core, ingest: Ingest) -> None:
+    def __init__(self, core: Core, ingest: Ingest, on_finished: Callable[[Job, Curve | None], None]) -> None:
+        self._on_finished = on_finished
         self._core = core
         self._ingest = ingest
         now_s = core.clock()
@@ -174,6 +175,7 @@ class Outcomes:
         core.store.jobs.save(record for record, _ in done if record.job.key not in rests)
         core.store.curves.close([(r.job.key, curve, window_span(r, window_s, now_s)) for r, curve in done if curve])
         with core.lock:
-            for record, _ in sorted(done, key=lambda each: each[0].job.end_s or 0):
+            for record, curve in sorted(done, key=lambda each: each[0].job.end_s or 0):
                 del self._ending[record.job.key]
                 core.engine.observe(record.job, now_s)
+                self._on_finished(record.job, curve)

@@ -43,11 +43,10 @@ def status(core: Core, _request: pb.StatusRequest, caller: Caller) -> pb.StatusR
         problems=sorted(problems.values()) if caller.admin else [],
     )
     if live := core.live:
-        with core.lock:
-            states: Counter[JobState] = Counter()
-            for watched in core.watched.values():
-                states[watched.queued.job.state] += watched.queued.tasks
-            jobs, mape_pct, coverage = core.engine.learner.accuracy()
+        states: Counter[JobState] = Counter()
+        for watched in list(core.watched.values()):
+            states[watched.queued.job.state] += watched.queued.tasks
+        jobs, mape_pct, coverage = live.accuracy
         since_s = core.clock() - core.config.control.stale_s
         fresh = [
             report.sample
@@ -78,10 +77,8 @@ def list_nodes(core: Core, _query: pb.NodeQuery, caller: Caller) -> pb.NodeList:
     from hpcpower.app.ingest import SCOPES
 
     reports, since_s = core.live.ingest.nodes.copy(), core.clock() - core.config.control.stale_s
-    with core.lock:
-        job_ids = {
-            watched.queued.node_job_id: key.job_id for key, watched in core.watched.items() if watched.queued.nodes
-        }
+    started = [watched.queued for watched in list(core.watched.values()) if watched.queued.nodes]
+    job_ids = {queued.node_job_id: queued.job.key.job_id for queued in started}
     nodes = []
     for name in sorted({*core.node_states, *reports}):
         node = pb.Node(name=name, stale=True)

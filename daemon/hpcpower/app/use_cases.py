@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from google.protobuf.message import Message
 
 from hpcpower.app.caller import Caller
-from hpcpower_proto.v1 import admin_pb2, node_forecast_pb2, usage_pb2
+from hpcpower_proto.v1 import admin_pb2, forecast_pb2, node_forecast_pb2, usage_pb2
 
 if TYPE_CHECKING:
     from hpcpower.app.core import Core
 
 SERVICES = [
     service
-    for module in (admin_pb2, node_forecast_pb2, usage_pb2)
+    for module in (admin_pb2, forecast_pb2, node_forecast_pb2, usage_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
 ]
 
@@ -28,6 +28,7 @@ _FUNCTIONS = {
     "Train": "history.train",
     "GetBudget": "budget_view.get_budget",
     "ListAudit": "budget_view.list_audit",
+    "ForecastPower": "forecasting.forecast_power",
     "ForecastGpu": "gpu_forecasting.forecast_gpu",
     "ForecastLoad": "load_forecasting.forecast_load",
     "Report": "usage.report",

@@ -13,6 +13,7 @@ import structlog
 from hpcpower.app.config import Config
 from hpcpower.app.core import open_store
 from hpcpower.app.election import another_acts
+from hpcpower.app.log import keep_off_standard_output
 from hpcpower.app.scheduler import open_scheduler
 from hpcpower.domain.budget import PartitionPolicy, PluginPolicy
 from hpcpower.domain.errors import HpcpowerError, InputError, UnavailableError
@@ -141,6 +142,7 @@ def _tell_other_daemons(config: Config, *, disabled: bool) -> None:
 
 
 def _scheduler(config: Config) -> Scheduler:
+    keep_off_standard_output()
     scheduler = open_scheduler(config)
     if scheduler is None:
         raise InputError('there is no scheduler to act on: scheduler.kind is "none"')

@@ -49,9 +49,11 @@ class LazyGroup(click.Group):
         "budget": "budget",
         "demo": "demo",
         "disable": "disable",
+        "doctor": "doctor",
         "enable": "enable",
         "explain": "explain",
         "export": "export",
+        "forecast": "forecast",
         "import": "import_jobs",
         "job": "job",
         "jobs": "jobs",
@@ -81,6 +83,8 @@ def main() -> None:
         "gpu": "evaluate_gpu",
         "jobs": "evaluate_jobs",
         "load": "evaluate_load",
+        "running": "evaluate_running",
+        "system": "evaluate_system",
     },
 )
 def evaluate() -> None:

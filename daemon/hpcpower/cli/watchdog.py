@@ -10,8 +10,9 @@ from hpcpower.cli.daemon import store_options
 @store_options
 def command(as_json: bool) -> None:
     """Run beside the daemon, and withhold the watts that it has lent if it falls silent. The log is always JSON."""
+    from hpcpower.app.log import set_up_logging
     from hpcpower.app.watchdog import watch
-    from hpcpower.service.process import set_up_logging, stop_on_signals
+    from hpcpower.service.process import stop_on_signals
 
     config = current_config()
     set_up_logging(config.log_level, "watchdog")

@@ -39,6 +39,10 @@ class Site:
     # Whether every component of a heterogeneous job may hold a licence, or only its leader.
     component_licences: bool = True
 
+    @property
+    def preempts(self) -> bool:
+        return bool(self.qos_preempts) or any(partition.preempts for partition in self.partitions.values())
+
     def named(self, partitions: str) -> list[str]:
         """The partitions that a request such as `a,b` or an empty one could run in."""
         return partitions.split(",") if partitions else [self.default_partition]

@@ -29,14 +29,14 @@ _CODES = (
 )
 
 
-def synthetic_history(count: int, until_s: int, seed: int = 0) -> list[Job]:
+def synthetic_history(count: int, until_s: int, seed: int = 0, gap_s: int = 120) -> list[Job]:
     rng = random.Random(seed)
     jobs = []
     for number in range(count):
         code, nodes = rng.choice(_CODES), rng.choice((1, 1, 2, 2, 4))
         # Wider runs wait more on the network, and so draw less.
         avg_w = code.node_w * (1 - 0.03 * (nodes - 1)) * rng.gauss(1, 0.025)
-        submit_s = until_s - 86400 - (count - number) * 120
+        submit_s = until_s - 86400 - (count - number) * gap_s
         start_s = submit_s + rng.randrange(600)
         request = normalise_request(
             user=code.user,

@@ -1,8 +1,10 @@
 """The core process: owns the store, starts the others, and runs the round until it is told to stop."""
 
 import contextlib
+import gc
 import grp
 import os
+import resource
 import threading
 import time
 
@@ -11,11 +13,12 @@ import structlog
 from hpcpower.app.config import Config
 from hpcpower.app.core import Core
 from hpcpower.app.live import Live
+from hpcpower.app.log import set_up_logging
 from hpcpower.app.prometheus_feed import start_feed
 from hpcpower.app.startup import open_live
 from hpcpower.service import servers
 from hpcpower.service.metrics import start_metrics
-from hpcpower.service.process import set_up_logging, stop_on_signals
+from hpcpower.service.process import stop_on_signals
 from hpcpower.service.replica import SubmitReplica
 from hpcpower.service.sockets import group_id
 from hpcpower.service.trainer import Trainer
@@ -26,6 +29,10 @@ log = structlog.get_logger()
 
 def serve(config: Config) -> None:
     os.umask(0o077)
+    # Each collector keeps a connection open.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # A full collection walks every queued job, and the round makes few cycles.
+    gc.set_threshold(50_000, 20, 100)
     set_up_logging(config.log_level, "core")
     stop = stop_on_signals()
     replica, trainer = SubmitReplica(config.submit_socket, _submit_gid(config)), Trainer(config)

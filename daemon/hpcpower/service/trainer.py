@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from hpcpower.app.config import Config
 from hpcpower.app.core import Core
+from hpcpower.app.log import set_up_logging
 from hpcpower.domain.errors import HpcpowerError, UnavailableError
 from hpcpower.service.children import Child, pipe_to_core
-from hpcpower.service.process import set_up_logging
 
 Result = TypeVar("Result")
 

@@ -1,0 +1,113 @@
+"""What a submission costs: beside an empty gRPC call, the published random forest, and sbatch with no plugin."""
+
+import argparse
+import json
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from sklearn.ensemble import RandomForestRegressor
+from submit_timing import SCRIPT, Timer, empty_server
+
+from hpcpower.domain.job import Job
+from hpcpower.formats.jobs import read_jobs
+from hpcpower.sandbox.daemon import PrivateDaemon
+from hpcpower.sandbox.history import synthetic_history, write_table
+from hpcpower.sandbox.slurm import PrivateSlurm
+
+FOREST_JOBS = 5000
+SBATCH_BLOCK = 50
+
+
+def forest_s(jobs: Sequence[Job]) -> float:
+    """The median time for one job's three targets, from integer-coded fields, at scikit-learn's defaults."""
+    codes: dict[str, int] = {}
+    jobs = jobs[-FOREST_JOBS:]
+    requests = [job.request for job in jobs]
+    texts = [[codes.setdefault(text, len(codes)) for text in (each.user, each.name)] for each in requests]
+    rows = np.column_stack([texts, [[each.nodes, each.cpus or 0, each.time_limit_s or 0] for each in requests]])
+    targets = np.array([[watts or job.label.avg_node_w for watts in job.label[:3]] for job in jobs if job.label])
+    forests = [RandomForestRegressor().fit(rows, target) for target in targets.T]
+    seconds = []
+    for row in rows[:200]:
+        began_s = time.perf_counter()
+        for forest in forests:
+            forest.predict(row[None])
+        seconds.append(time.perf_counter() - began_s)
+    return float(np.median(seconds))
+
+
+def sbatch_rates(clusters: Sequence[PrivateSlurm], blocks: int) -> list[float]:
+    """Jobs a second on each cluster, from one shell, in alternating blocks."""
+    seconds = np.zeros(len(clusters))
+    for block in range(blocks):
+        for at, slurm in enumerate(clusters):
+            for job in range(SBATCH_BLOCK):
+                (slurm.work_folder / f"{job}.sh").write_text(SCRIPT.replace("NUMBER", f"{block}{job:03}"))
+            loop = f"for job in $(seq 0 {SBATCH_BLOCK - 1}); do sbatch -Q -H -J case_{block}_$job $job.sh || exit; done"
+            began_s = time.perf_counter()
+            slurm.run("sh", "-c", loop)
+            seconds[at] += time.perf_counter() - began_s
+    return list(blocks * SBATCH_BLOCK / seconds)
+
+
+def measure(folder: Path, history: Path, calls: int) -> dict[str, float]:
+    jobs = [job for job in read_jobs(history) if job.label]
+    timer = Timer(folder, [job.request for job in jobs])
+    with PrivateSlurm(folder / "ours", watts=10**6) as ours, PrivateSlurm(folder / "bare", plugin=False) as bare:
+        daemon = PrivateDaemon(folder, ours, scheduler={"poll_interval_s": 10})
+        daemon.ctl("import", history)
+        daemon.ctl("train")
+        with daemon, empty_server(folder / "empty.sock") as empty:
+            daemon.ctl("budget", "set", 10**6)
+            timer.round_trips_s(200, daemon.submit_socket, empty)
+            trips_s = timer.round_trips_s(calls, daemon.submit_socket, empty)
+            during_s = []
+            with ThreadPoolExecutor(1) as pool:
+                # A pair of refits at least, and as many calls as before.
+                while len(during_s) < 2 or sum(map(len, during_s)) < calls:
+                    refit = pool.submit(daemon.ctl, "train")
+                    parts = []
+                    while not refit.done():
+                        parts.append(timer.round_trips_s(500, daemon.submit_socket, empty)[:, 0])
+                    refit.result()
+                    during_s.append(np.concatenate(parts))
+            rate, bare_rate = sbatch_rates([ours, bare], max(calls // 500, 2))
+            annotated = ours.run("squeue", "-h", "--Format=admin_comment:200").stdout.count("hpcpower[")
+            if annotated < 0.99 * max(calls // 500, 2) * SBATCH_BLOCK:
+                raise SystemExit(f"only {annotated} jobs were annotated, so the rate means nothing")
+    (p50_s, empty_p50_s), (p99_s, empty_p99_s) = np.percentile(trips_s, (50, 99), axis=0)
+    rf_s = forest_s(jobs)
+    return {
+        "round_trip_over_empty": p50_s / empty_p50_s,
+        "p99_over_empty": p99_s / empty_p99_s,
+        "sbatch_rate_over_bare": rate / bare_rate,
+        "speedup_over_int_rf": rf_s / p50_s,
+        "refit_p99_over_idle": np.percentile(np.concatenate(during_s), 99) / p99_s,
+        "round_trip_ms": 1e3 * p50_s,
+        "p99_ms": 1e3 * p99_s,
+        "empty_ms": 1e3 * empty_p50_s,
+        "int_rf_ms": 1e3 * rf_s,
+        "sbatch_per_s": rate,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("history", nargs="?", type=Path, help="a job log with power; by default a synthetic one")
+    parser.add_argument("--calls", type=int, default=5000)
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="hpcpower-", dir="/tmp") as name:
+        history = arguments.history or Path(name, "synthetic.csv")
+        if not arguments.history:
+            write_table(synthetic_history(5000, int(time.time())), history)
+        result = measure(Path(name), history, arguments.calls)
+    print(json.dumps(result) if arguments.json else "\n".join(f"{key:24}{value:8.2f}" for key, value in result.items()))
+
+
+if __name__ == "__main__":
+    main()
