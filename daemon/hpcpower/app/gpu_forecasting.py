@@ -123,13 +123,13 @@ class GpuForecasting:
 
     def refine(self, caps: Caps, now_s: float) -> Caps:
         """Call with the core's lock. If the forecast fails, the caps stand as they were."""
-        earlier_w, self._needs_w = self._needs_w, {}
         if caps and self._forecaster.validation:
             with self._core.attempt("GPU caps"):
-                return self._refined(caps, earlier_w, now_s)
+                return self._refined(caps, now_s)
+        self._needs_w = {}
         return caps
 
-    def _refined(self, caps: Caps, earlier_w: Mapping[Place, Mapping[str, float]], now_s: float) -> Caps:
+    def _refined(self, caps: Caps, now_s: float) -> Caps:
         targets_w = {(node, job_id): cap[0] for node, own in caps.items() for job_id, cap in own.items()}
         settings, places = self._settings, self._cappable(now_s)
         with self._lock:
@@ -147,7 +147,7 @@ class GpuForecasting:
             held, self._forecast(held)[1].peak_w.tolist() if held else (), strict=True
         ):
             if self._throttled(trace):  # its readings show the limit, so only a bound from before that counts
-                need_w = max(earlier_w.get((node, trace.job_id), {}).get(gpu, math.inf), need_w)
+                need_w = max(self.needs_w(node, trace.job_id).get(gpu, math.inf), need_w)
             if trace.limits_w and math.isfinite(need_w):
                 low_w, high_w = trace.limits_w
                 needs_w.setdefault((node, trace.job_id), {})[gpu] = min(max(need_w, low_w), high_w)

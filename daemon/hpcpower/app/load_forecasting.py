@@ -142,13 +142,14 @@ def _fitted(record: Record, nodes: list[str], core: Core) -> bytes:
 
 
 def _ahead(record: Record, forecaster: LoadForecaster, switches: Mapping[str, str]) -> dict[str, Array]:
-    ordered, found = in_rack_order(record.nodes), {}
+    ordered = in_rack_order(record.nodes)
+    found: dict[str, Array] = {}
     for block in np.array_split(ordered, math.ceil(len(ordered) / BLOCK_NODES)):
         cluster = record.cluster(block.tolist(), switches)
         origins = np.arange(1, len(block) + 1) * cluster.steps - 1
         now = cluster.carried.values[origins, None, : len(METRICS)]
         series = np.concatenate([now, forecaster.forecast(cluster, origins)], axis=1)
-        silent = np.isnan(cluster.values[:, -SILENT_STEPS:, : len(METRICS)]).all(axis=1)
+        silent = np.asarray(np.isnan(cluster.values[:, -SILENT_STEPS:, : len(METRICS)]).all(axis=1))
         series = np.where(silent[:, None], np.nan, series)
         found |= {node: series[n] for n, node in enumerate(cluster.nodes) if not silent[n, :MEASURED].all()}
     return found

@@ -19,7 +19,7 @@ def _tolerances(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ..
         metric, _, size = pair.partition("=")
         if metric not in METRICS:
             raise click.BadParameter(f"{pair!r} is not METRIC=SIZE with one of {', '.join(METRICS)}")
-        found[metric] = click.FLOAT.convert(size, param, ctx)
+        found[metric] = click.FLOAT(size, param, ctx)
         if not 0 <= found[metric] < math.inf:
             raise click.BadParameter(f"the tolerance in {pair!r} must be 0 or more")
     return found

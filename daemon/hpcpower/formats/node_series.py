@@ -92,7 +92,7 @@ def read_placement(path: Path, options: ReadOptions = DEFAULTS) -> dict[str, lis
 
 def read_dependencies(path: Path, options: ReadOptions = DEFAULTS) -> dict[str, list[str]]:
     """By job, those that it waited for: a list of ids, or Slurm's own `afterok:12:13`."""
-    after = defaultdict(list)
+    after: defaultdict[str, list[str]] = defaultdict(list)
     columns = {"job_id": _JOB, "after": Column("text", ("dependency", "depends_on"), may_be_empty=True)}
     for _, row in read_table(path, columns, options):
         words = re.split(r"[\s,;:?]+", re.sub(r"\(\w*\)|\+\d+|_\*", "", row["after"] or ""))

@@ -32,9 +32,9 @@ def tables(summary: Mapping[str, Any]) -> list[Table]:
         (row["cap"], *(f"{row[key]:.1f}" for key in ("freed_w", "clipped_w", "uniform_clipped_w")))
         for row in summary["caps"]
     ]
-    headers = ("Cap", "Freed", "Demand clipped", "By a uniform cap")
+    columns = ("Cap", "Freed", "Demand clipped", "By a uniform cap")
     note = f"Cuts are from the highest draw seen. {GPUS_PER_CAP} GPUs, drawn at random from the windows, share each."
-    return [*found, Table("Caps, mean W per GPU", headers, caps, note)] if caps else found
+    return [*found, Table("Caps, mean W per GPU", columns, caps, note)] if caps else found
 
 
 def _row(summary: Mapping[str, Any], name: str, target: str) -> tuple[str, ...]:

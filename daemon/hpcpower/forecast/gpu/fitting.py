@@ -56,7 +56,7 @@ def fit(
     """Each trace is (steps, targets)."""
     series = Series(traces)
     origins = _split(series, settings)
-    scale = np.array([max(np.std(each[~np.isnan(each)]), 1) if any(each == each) else 1 for each in series.values.T])
+    scale = np.array([max(np.std(each[~np.isnan(each)]), 1) if (each == each).any() else 1 for each in series.values.T])
     training, validation = (
         Examples(
             Past.of(series.past(rows, settings.context), scale, settings.horizon),
@@ -67,8 +67,8 @@ def fit(
     names = [name for name in settings.members if name not in NETWORKS or torch_installed()]
     names = names if settings.model == "auto" and names else [settings.model.replace("auto", settings.members[0])]
     members, cpu_s = {}, {}
-    for name in names:
-        progress(len(members) / len(names))
+    for done, name in enumerate(names):
+        progress(done / len(names))
         began_s = time.process_time()
         model = Model(name, settings)
         model.fit(training, validation)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from hpcpower.forecast.gpu.members import Member, new_member
 from hpcpower.forecast.gpu.settings import TARGETS, GpuSettings
@@ -121,7 +122,7 @@ class GpuForecaster:
     @classmethod
     def from_bytes(cls, data: bytes) -> "GpuForecaster":
         header, arrays = unpack(data)
-        settings = GpuSettings(**{k: tuple(v) if isinstance(v, list) else v for k, v in header["settings"].items()})
+        settings = TypeAdapter(GpuSettings).validate_python(header["settings"])
         models = {name: Model(name, settings) for name in set(header["models"])}
         for name, model in models.items():
             for number, part in enumerate(model.parts):

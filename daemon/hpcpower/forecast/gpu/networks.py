@@ -18,6 +18,7 @@ HORIZON_DECAY = 0.05
 SLOPE_WEIGHT = 0.2
 SMALLEST_SCALE = 0.003
 BATCH = 128
+RATES = {"rnn": 3e-3, "lstm": 8e-3, "transformer": 3e-3, "transformer-t": 3e-3}
 
 
 class _Network(nn.Module):
@@ -46,6 +47,12 @@ class Recurrent(_Network):
         sizes = ((settings.patch + 1) * channels, *settings.units)
         self.layers = nn.ModuleList(layer(inputs, units, batch_first=True) for inputs, units in pairwise(sizes))
         self.dropout = nn.Dropout(settings.dropout)
+        # As Keras starts them, which the paper used. With torch's own start a stack takes many epochs to get going.
+        for name, weights in self.layers.named_parameters():
+            if "weight" in name:
+                (nn.init.orthogonal_ if "hh" in name else nn.init.xavier_uniform_)(weights)
+            elif layer is nn.LSTM and "ih" in name:
+                nn.init.ones_(weights.chunk(4)[1].detach())  # the forget gate
 
     def encode(self, patches: Tensor) -> Tensor:
         for layer in self.layers:
@@ -112,7 +119,9 @@ class NetworkMember:
         return pinball_loss(output[..., 0], truth, past.new_tensor([PINBALL_LEVELS[n] for n in self._channels]))
 
     def fit(self, training: Examples, validation: Examples) -> None:
-        budget = neural.Budget(self._settings.epochs, self._settings.train_s, patience=6, batch=BATCH)
+        budget = neural.Budget(
+            self._settings.epochs, self._settings.train_s, patience=6, batch=BATCH, learning_rate=RATES[self._name]
+        )
         arrays = [[each.past.values, each.future] for each in (training, validation)]
         neural.train(self._network, self._loss, arrays[0], arrays[1], budget)
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from hpcpower.forecast.load.graph import Graph, Stint
 from hpcpower.forecast.load.settings import METRICS
-from hpcpower.learning.analogues import middle
 from hpcpower.learning.forest import Array
 from hpcpower.learning.windows import Series, filled
 
@@ -48,11 +47,6 @@ class Cluster:
         """Each gap holds the last value before it."""
         begun = np.logical_or.accumulate(~np.isnan(self.values), axis=1)
         return Series(list(np.where(begun, filled(self.values), np.nan)))
-
-    @cached_property
-    def typical(self) -> Array:
-        """(steps, channels): the median node."""
-        return middle(self.carried.values.reshape(self.values.shape))
 
     @cached_property
     def graph(self) -> Graph:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from hpcpower.domain.errors import InputError
 from hpcpower.forecast.load.cluster import Cluster, without_outliers
@@ -23,6 +24,7 @@ CANDIDATES_PER_WINDOW = 6
 GAINS = (0.25, 0.5, 0.75, 1.0)
 # Nodes move together, so the evidence is counted in stretches of time, not in rows.
 STRETCHES = 8
+HORIZONS_PER_PERIOD = 10
 STANDARD_ERRORS = 2.0
 ROWS_AT_ONCE = 4000
 
@@ -64,7 +66,7 @@ class LoadForecaster:
             moments = Moments.of(cluster, origins[at : at + ROWS_AT_ONCE], self.spread)
             last, change = moments.last[:, None, :count], np.zeros(result.shape[1:], np.float32)
             for name in used:
-                gains = np.float32([choice.gain * (choice.member == name) for choice in self.choices])  # type: ignore[arg-type]
+                gains = np.array([choice.gain * (choice.member == name) for choice in self.choices], np.float32)
                 change = change + self.members[name].predict(moments) * gains
             result[at : at + ROWS_AT_ONCE] = np.maximum(last + change * moments.scale[:, None, :count], 0)
         return result
@@ -78,7 +80,7 @@ class LoadForecaster:
     @classmethod
     def from_bytes(cls, data: bytes) -> "LoadForecaster":
         header, arrays = unpack(data)
-        settings = LoadSettings(**{k: tuple(v) if isinstance(v, list) else v for k, v in header["settings"].items()})
+        settings = TypeAdapter(LoadSettings).validate_python(header["settings"])
         choices = tuple(Choice(*each) for each in header["choices"])
         members = {name: new_member(name, settings) for name, _ in choices if name != "persistence"}
         for name, member in members.items():
@@ -98,24 +100,23 @@ def fewest_steps(settings: LoadSettings) -> int:
 
 def fit(cluster: Cluster, settings: LoadSettings, progress: Callable[[float], None] = lambda done: None) -> Fitted:
     screened = Series(list(without_outliers(cluster.values)))
-    spread = np.float32([np.nanstd(each) or 1 if (each == each).any() else 1 for each in screened.values.T])  # type: ignore[arg-type]
+    spread = np.array([np.nanstd(v) or 1 if (v == v).any() else 1 for v in screened.values.T], np.float32)
     origins = screened.origins()
     origins = origins[~np.isnan(screened.values[origins, : len(METRICS)]).all(axis=1)]
     origins = thinned(origins, CANDIDATES_PER_WINDOW * settings.max_windows)
-    steps, first_held = origins % cluster.steps, round(cluster.steps * (1 - VALIDATION_SHARE))
-    early, late = np.flatnonzero(steps + settings.horizon < first_held), np.flatnonzero(steps >= first_held)
-    if cluster.steps < fewest_steps(settings) or min(len(early), len(late)) < FEWEST_WINDOWS:
+    taught, held = _split(origins % cluster.steps, cluster.steps, settings.horizon)
+    if cluster.steps < fewest_steps(settings) or min(len(taught), len(held)) < FEWEST_WINDOWS:
         raise InputError(
             f"Too little to learn from: training needs readings over {fewest_steps(settings)} steps or more, and has "
             f"{len(origins)} over {cluster.steps}. Record for longer, or lower the horizon."
         )
     everything = Examples.of(Moments.of(cluster, origins, spread), screened.future(origins, settings.horizon))
-    training, validation = everything.take(early), everything.take(thinned(late, settings.max_windows))
+    training, validation = everything.take(taught), everything.take(thinned(held, settings.max_windows))
     names = [name for name in settings.members if name != "hybrid" or torch_installed()]
     names = [name for name in (names if settings.model == "auto" else [settings.model]) if name != "persistence"]
     members, errors, cpu_s = {}, {}, {}
-    for name in names:
-        progress(len(members) / len(names))
+    for done, name in enumerate(names):
+        progress(done / len(names))
         began_s = time.process_time()
         member = members[name] = new_member(name, settings)
         member.fit(training, validation)
@@ -126,6 +127,17 @@ def fit(cluster: Cluster, settings: LoadSettings, progress: Callable[[float], No
     with np.errstate(invalid="ignore", divide="ignore"):
         ratios = {name: (each[-1].sum(axis=0) / each[0].sum(axis=0)).tolist() for name, each in errors.items()}
     return Fitted(forecaster if settings.model == "auto" else forecaster.only(settings.model), ratios, cpu_s)
+
+
+def _split(steps: Array, count: int, horizon: int) -> tuple[Array, Array]:
+    """Holds out the last quarter of each of several periods, since any one stretch may be unlike the rest.
+
+    No reading is a target on both sides.
+    """
+    period = count / min(max(count // (HORIZONS_PER_PERIOD * horizon), 1), STRETCHES)
+    phase, first_held = steps % period, period * (1 - VALIDATION_SHARE)
+    taught = (phase + horizon < first_held) & ((phase >= horizon) | (steps < period))
+    return np.flatnonzero(taught), np.flatnonzero(phase >= first_held)
 
 
 def _errors(member: Member, validation: Examples) -> Array:
@@ -141,10 +153,9 @@ def _errors(member: Member, validation: Examples) -> Array:
 
 def _choose(errors: Mapping[str, Array], metric: int) -> Choice:
     """The greatest saving over persistence that is unlikely to be luck."""
-    best, surest = Choice(), 0.0
+    best, most = Choice(), 0.0
     for name, each in errors.items():
         for gain, saved in zip(GAINS, each[0, :, metric] - each[1:, :, metric], strict=True):
-            sure = saved.mean() - STANDARD_ERRORS * saved.std(ddof=1) / np.sqrt(len(saved))
-            if sure > surest:
-                best, surest = Choice(name, gain), sure
+            if saved.mean() > max(most, STANDARD_ERRORS * saved.std(ddof=1) / np.sqrt(len(saved))):
+                best, most = Choice(name, gain), saved.mean()
     return best

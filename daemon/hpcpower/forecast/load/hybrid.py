@@ -72,7 +72,9 @@ class Hybrid(nn.Module):
         for name, end in zip(branches, accumulate(each.shape[1] for each in branches.values()), strict=True):
             if name != "gnn":
                 attention[name] = scores[:, :, end - branches[name].shape[1] : end].softmax(dim=2).mean(dim=1)
-        contexts = torch.cat([scores.softmax(dim=2) @ tokens, own], dim=1)
+        # Attention is slow to find the newest step, so each branch's last token also goes straight to the head.
+        newest = sum((each[:, -1:] for each in branches.values()), own)
+        contexts = torch.cat([scores.softmax(dim=2) @ tokens, newest], dim=1)
         return self.head(self.mix(contexts.flatten(1))).unflatten(1, (-1, len(METRICS))), attention
 
     def loss(self, truth: Tensor, weights: Tensor, *inputs: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ MATCH_STEPS, MATCHES = 12, 9
 RHYTHMS = ((3600, 24), (7200, 7), (86400, 7))
 NEIGHBOURS = 5
 LEADS_PER_WINDOW = 6
+# A jump from a flat line is huge in the line's own units, and a leaf that learnt it would wreck livelier rows.
+LARGEST_CHANGE = 2.0
 ROUNDS = 100
 OPTIONS = {"max_depth": 7, "eta": 0.1, "min_child_weight": 100, "colsample_bynode": 0.4}
 
@@ -28,7 +30,7 @@ class Trees:
         self._trees: dict[int, LeadTrees] = {}
 
     def fit(self, training: Examples, validation: Examples) -> None:
-        for metric in np.flatnonzero(~np.isnan(training.change).all(axis=(0, 1))):
+        for metric in np.flatnonzero(~np.isnan(training.change).all(axis=(0, 1))).tolist():
             held = self._table(validation, metric, self._most // 4)
             self._trees[metric] = LeadTrees.fit(
                 *self._table(training, metric, self._most), held, rounds=ROUNDS, options=OPTIONS
@@ -65,7 +67,7 @@ class Trees:
             kept = random.random(len(part) * self._horizon) < LEADS_PER_WINDOW / self._horizon
             rows.append(features(moments, metric, self._horizon)[kept])
             changes.append(change[:, :, metric].reshape(-1, 1)[kept])
-        return np.concatenate(rows), np.concatenate(changes)
+        return np.concatenate(rows), np.concatenate(changes).clip(-LARGEST_CHANGE, LARGEST_CHANGE)
 
 
 def features(moments: Moments, metric: int, horizon: int) -> Array:
@@ -108,15 +110,12 @@ def _levels(window: Array) -> list[Array]:
 def _surroundings(moments: Moments, metric: int) -> list[Array]:
     cluster, origins, last, scale, _ = moments
     node, step = np.divmod(origins, cluster.steps)
-    typical = cluster.typical[np.maximum(step[:, None] - [0, 3], 0), metric]
     others, kinds = cluster.graph.neighbours(node, cluster.time_s(origins), NEIGHBOURS)
     beside = np.where(kinds > 0, cluster.carried.values[others * cluster.steps + step[:, None], metric], np.nan)
     own = cluster.carried.past(origins, 24)
     moves = [(each - last) / scale for each in (own[:, -2], middle(own, 1))]
     return [
-        *(last[:, metric] / scale[:, metric], scale[:, metric]),
-        *moments.relative(np.column_stack([typical[:, 0], middle(beside, 1)]), metric).T,
-        (typical[:, 0] - typical[:, 1]) / scale[:, metric],
+        middle(moments.relative(beside, metric), 1),
         *last.T,
         *(move[:, other] for move in moves for other in range(len(CHANNELS)) if other not in (metric, RUNTIME)),
         last[:, JOBS] - own[:, -4, JOBS],
