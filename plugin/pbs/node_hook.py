@@ -4,9 +4,9 @@ An error in execjob_begin would get the job held, so every error is caught. Pyth
 """
 
 import json
-import os
 import re
 import time
+from pathlib import Path
 
 import pbs
 
@@ -17,11 +17,10 @@ J_PER_KWH = 3.6e6
 def notice_folder():
     settings = {"notice_dir": "/run/hpcpower-collector", "node": pbs.get_local_nodename().partition(".")[0]}
     if pbs.hook_config_filename:
-        with open(pbs.hook_config_filename, encoding="utf-8") as file:
-            settings.update(json.load(file))
-    folder = os.path.join(settings["notice_dir"], settings["node"])
-    for path in (settings["notice_dir"], folder):
-        os.makedirs(path, 0o700, exist_ok=True)
+        settings.update(json.loads(Path(pbs.hook_config_filename).read_bytes()))
+    folder = Path(settings["notice_dir"], settings["node"])
+    for path in (folder.parent, folder):
+        path.mkdir(0o700, parents=True, exist_ok=True)
     return folder
 
 
@@ -32,8 +31,7 @@ def run_name(job_id, job):
 
 
 def uptime_s():
-    with open("/proc/uptime", encoding="ascii") as file:
-        return file.read().split()[0]
+    return Path("/proc/uptime").read_text().split()[0]
 
 
 def cpus_here(job):
@@ -44,24 +42,21 @@ def cpus_here(job):
 
 
 def begin(folder, job):
-    notice = os.path.join(folder, run_name(job.id, job))
-    with open(notice + ".draft", "w", encoding="utf-8") as file:
-        file.write(f"started={uptime_s()}\ncpus={cpus_here(job)}\ncgroup={job.id}\n")
-    os.rename(notice + ".draft", notice + ".start")
+    draft = folder / f"{run_name(job.id, job)}.draft"
+    draft.write_text(f"started={uptime_s()}\ncpus={cpus_here(job)}\ncgroup={job.id}\n")
+    draft.replace(draft.with_suffix(".start"))
 
 
-def end(folder, name):
-    notice = os.path.join(folder, name)
-    with open(notice + ".start", "a", encoding="utf-8") as file:
+def end(notice):
+    with notice.open("a") as file:
         file.write(f"ended={uptime_s()}\n")
-    os.rename(notice + ".start", notice + ".end")
+    notice.replace(notice.with_suffix(".end"))
 
 
 def account(folder, job_id, job):
     """PBS adds up the figures of a job's nodes."""
     try:
-        with open(os.path.join(folder, run_name(job_id, job) + ".energy"), encoding="ascii") as file:
-            joules, seconds = map(float, file.read().split())
+        joules, seconds = map(float, (folder / f"{run_name(job_id, job)}.energy").read_text().split())
     except FileNotFoundError:
         return
     job.resources_used["hpcpower_joules"] = round(joules)
@@ -72,13 +67,12 @@ def account(folder, job_id, job):
 def tidy(folder, jobs):
     """Closes the notices of jobs whose end hook never ran, and removes what no collector has taken."""
     here = {run_name(job_id, job) for job_id, job in jobs.items()}
-    for entry in list(os.scandir(folder)):
-        name, _, kind = entry.name.rpartition(".")
-        if "-" in name and name not in here and time.time() - entry.stat().st_mtime > STALE_S:
-            if kind == "start":
-                end(folder, name)
+    for path in list(folder.glob("*-*")):
+        if path.stem not in here and time.time() - path.stat().st_mtime > STALE_S:
+            if path.suffix == ".start":
+                end(path)
             else:
-                os.unlink(entry.path)
+                path.unlink()
 
 
 def main():
@@ -88,7 +82,7 @@ def main():
         if event.type == pbs.EXECJOB_BEGIN:
             begin(folder, event.job)
         elif event.type == pbs.EXECJOB_END:
-            end(folder, run_name(event.job.id, event.job))
+            end(folder / f"{run_name(event.job.id, event.job)}.start")
         elif event.type == pbs.EXECJOB_EPILOGUE:
             account(folder, event.job.id, event.job)
         else:

@@ -46,7 +46,7 @@ def read(path, parse):
     """None if the file is missing; the last good content if it is damaged."""
     text, parsed = kept.files.get(path, (None, None))
     try:
-        with open(path, encoding="utf-8") as file:
+        with open(path, encoding="utf-8") as file:  # noqa: PTH123 - pathlib would be imported anew at each restart
             new_text = file.read()
         if new_text != text:
             parsed = parse(new_text)
@@ -113,7 +113,10 @@ def text_of(value):
 
 
 def resource(job, name):
-    return getattr(job.Resource_List, name, None)  # one that the site has not defined raises AttributeError
+    try:
+        return job.Resource_List[name]  # only a subscript loads a queued job's values
+    except AttributeError:  # the site has not defined it
+        return None
 
 
 def megabytes(text):
@@ -267,7 +270,9 @@ def exchange(path, message, deadline_s):
     reply = b""
     for kind, flags, stream, payload in frames(link, deadline_s):
         if kind in (SETTINGS, PING) and not flags & ACK:
-            waiting(link, deadline_s).sendall(frame(kind, ACK, 0, payload if kind == PING else b""), socket.MSG_NOSIGNAL)
+            waiting(link, deadline_s).sendall(
+                frame(kind, ACK, 0, payload if kind == PING else b""), socket.MSG_NOSIGNAL
+            )
         elif kind == GOAWAY or (kind == RST_STREAM and stream == kept.stream):
             raise ConnectionError("the daemon ended the call")
         elif kind in (DATA, HEADERS) and stream == kept.stream:

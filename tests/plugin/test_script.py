@@ -342,3 +342,22 @@ def test_any_request_holds_the_licence_once_and_within_the_clamp(plugin, licence
     for result in (plugin.licences(**fields), plugin.modify({"licenses": "watts:220"}, **fields)):
         (ours,) = [entry for entry in result.split(",") if entry.replace("=", ":").split(":")[0] == "watts"]
         assert 220 <= int(ours.removeprefix("watts:")) <= 880
+
+
+def test_a_hierarchical_resource_gets_the_watts_of_one_node_but_never_more_than_its_layers_could_hold(plugin):
+    plugin.set_policy(layers="500:2,900:4")
+    assert plugin.licences(licenses="watts_per_node:1") == "watts:300,watts_per_node:300"
+    plugin.answers(1000)
+    counts = [plugin.licences(min_nodes=nodes).rpartition(":")[2] for nodes in (1, 2, 4)]
+    assert counts == ["362", "250", "225"]
+    assert plugin.licences(het_job_offset=0) == "watts:1000"
+    assert plugin.licences(partition="other") is None
+    plugin.answers(None)
+    assert plugin.licences() == "watts:220,watts_per_node:220"
+
+
+def test_an_owner_cannot_make_slurm_forget_a_waiting_jobs_hierarchical_resource(plugin):
+    plugin.set_policy(layers="500:2")
+    job = {"licenses": "watts:300,watts_per_node:300"}
+    assert plugin.modify(job, licenses="") == job["licenses"]
+    assert plugin.modify(job, licenses="matlab") == plugin.modify(job, min_nodes=2) == DENIED

@@ -27,7 +27,8 @@ hostname pbs1
 ip link set lo up
 ip address add 192.0.2.1/32 dev lo
 . /etc/pbs.conf
-"$PBS_EXEC/libexec/pbs_postinstall" server any "$PBS_EXEC" "$PBS_HOME" postgres sameconf  # the last keeps it from adding a service
+# Without sameconf, this would add a service to the host.
+"$PBS_EXEC/libexec/pbs_postinstall" server any "$PBS_EXEC" "$PBS_HOME" postgres sameconf
 "$PBS_EXEC/libexec/pbs_habitat"
 for daemon in comm mom sched server; do "$PBS_EXEC/sbin/pbs_$daemon"; done
 touch "$1/started"
@@ -54,7 +55,10 @@ class PrivatePbs:
         self.env = {"PATH": f"{installed}/bin:{installed}/sbin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
         (folder / "bin").mkdir()
         for name in ("qstat", "qmgr", "qalter", "pbsnodes"):
-            command = shlex.join([*self.inside, "env", "-u", "PBS_CONF_FILE", f"{installed}/bin/{name}"])
+            # In a session of its own, since nsenter does not always wake when its caller's group has been stopped.
+            command = shlex.join(
+                ["setsid", "--wait", *self.inside, "env", "-u", "PBS_CONF_FILE", f"{installed}/bin/{name}"]
+            )
             (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             (folder / "bin" / name).chmod(0o755)
         self.conf_path.write_text(f"PBS_SERVER={HOST}\nPBS_EXEC={folder}\nPBS_HOME={self.home}\n")
@@ -98,7 +102,9 @@ class PrivatePbs:
         self.wait_for(gone)
 
     def add_hook(self, name, script, events, settings=None, options=""):
-        self.qmgr(f'create hook {name} event="{events}"{options}', f"import hook {name} application/x-python default {script}")
+        self.qmgr(
+            f'create hook {name} event="{events}"{options}', f"import hook {name} application/x-python default {script}"
+        )
         if settings is not None:
             (path := self.folder / f"{name}.json").write_text(json.dumps(settings, default=str))
             self.qmgr(f"import hook {name} application/x-config default {path}")
@@ -112,6 +118,14 @@ class PrivatePbs:
 
     def signal(self, lock, signal):
         self.run("sh", "-c", f"kill -{signal} $(head -1 {self.home / lock})")
+
+    def restart_server(self):
+        lock = self.home / "server_priv" / "server.lock"
+        pid = lock.read_text().split()[0]
+        self.run("qterm", "-t", "quick")
+        self.wait_for(lambda: self.run("kill", "-0", pid, check=False).returncode)
+        self.run("sh", "-c", "pbs_server > /dev/null 2>&1")
+        self.wait_for(lambda: "state = free" in self.run("pbsnodes", "-a", check=False).stdout)
 
     def server_log(self):
         return "".join(path.read_text(errors="replace") for path in sorted((self.home / "server_logs").iterdir()))

@@ -11,7 +11,7 @@ import structlog
 
 from hpcpower.domain.errors import UnavailableError
 from hpcpower.domain.site import Site
-from hpcpower.schedulers.slurm.queue import Row, Rows
+from hpcpower.schedulers.slurm.queue import Rows
 
 NOT_INSTALLED = "pyslurm is not installed"
 
@@ -81,7 +81,8 @@ class LibraryRows:
         tres, limit = job.allocated_tres or job.requested_tres, job.time_limit
         sizes = f"{_gpus(tres)},node={_count(tres.node)},mem={_count(tres.mem)}M" if tres else ""
         after = (job.dependencies or {}).values()
-        row = Row(
+        # In the order of Row.
+        row = (
             *(raw_id, job_id, waiting, het_id, job.heterogeneous_offset, job.state, job.submit_time, job.start_time),
             *(job.end_time, users[uid], uid, job.account, job.partition, job.qos, job.name, job.num_nodes),
             *(job.max_nodes, job.cpus, job.ntasks, sizes),

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from hpcpower.schedulers.commands import Runner
 
 _FOREIGN = ("SLURM_", "SBATCH_", "SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 _UNSET = ("(null)", "N/A")
 _LICENCE = re.compile(r"([^,;|:=]+)(?:[:=](\d+))?")
 
