@@ -48,7 +48,7 @@ def command(ctx: click.Context, job_id: str | None, as_json: bool) -> None:
         return
     from hpcpower_proto.v1.forecast_pb2 import PowerQuery
 
-    reply = call("ForecastPower", PowerQuery(job_id=job_id))
+    reply = call("ForecastPower", PowerQuery(job_id=job_id or ""))
     if as_json:
         print_json(reply)
         return

@@ -144,7 +144,7 @@ class Forecasts:
         ranges_w = np.array([(t.prediction.min_node_w, t.prediction.upper_max_node_w) for t in running]).reshape(-1, 2)
         lower_w, upper_w = np.minimum(node_w, ranges_w[:, :1]), np.maximum(node_w, ranges_w[:, 1:])
         tracks = self.jobs.tracks
-        ages_s = now_s - np.array([tracked.job.start_s or now_s for tracked in running])
+        ages_s = np.array([0.0 if t.job.start_s is None else now_s - t.job.start_s for t in running])
         if unread := [row for row, each in enumerate(known) if not each.read]:
             node_w[unread] = self._unread_node_w([running[row] for row in unread], ages_s[unread], now_s)
         if rows := [row for row, tracked in enumerate(running) if tracked.job.key in tracks]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ def _recorded(runs: Sequence[Run], jobs: Sequence[Job]) -> tuple[Array, Array]:
         (ends_s, node_w), start_s = run.steps(), starts_s[run.job.key]
         levels_w = [0.0, *(run.job.request.nodes * node_w).tolist(), 0.0]
         times_s += (start_s, *(start_s + ends_s).tolist())
-        changes_w += map(float.__sub__, levels_w[1:], levels_w)
+        changes_w += (after - before for before, after in pairwise(levels_w))
     moments_s, places = np.unique(times_s, return_inverse=True)
     return moments_s, np.bincount(places, changes_w).cumsum().round(3)
 

@@ -51,7 +51,7 @@ class Ledger:
         self._make_room(batch)
         origins = batch.stamps[:, None] - 1 - self._leads
         at = batch.slots[:, None], origins % len(self._leads)
-        figures = self._figures[(*at, self._leads)]
+        figures: Array = self._figures[(*at, self._leads)]
         figures[self._stamps[at] != origins] = np.nan
         return figures
 

@@ -67,6 +67,6 @@ class Peers:
             group.change = kept * group.change + change
             group.rough = kept * group.rough + abs(change)
         sums = np.array([(group.level, group.change, group.rough, group.heard) for group in groups])
-        means = sums[:, :3] / sums[:, 3:]
+        means: Array = sums[:, :3] / sums[:, 3:]
         means[:, 0] -= last_w
         return means

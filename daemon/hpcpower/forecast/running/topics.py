@@ -57,7 +57,7 @@ class _Index:
             likely = self.topics[:, _words(request)]
             for _ in range(8):
                 shares = shares * (likely @ (1 / (shares @ likely))) + 1 / TOPICS
-        return shares / np.linalg.norm(shares)
+        return np.asarray(shares / np.linalg.norm(shares))
 
 
 class Topics:

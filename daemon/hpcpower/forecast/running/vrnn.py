@@ -53,7 +53,8 @@ class Vrnn:
         mean_w, scale_w = np.nanmean(series.values), np.nanstd(series.values) + 1
         series.values = (series.values - mean_w) / scale_w
         rows = np.flatnonzero(~np.isnan(series.values))
-        rows, arrays = rows[series.remaining(rows) > 0], {}
+        rows = rows[series.remaining(rows) > 0]
+        arrays: dict[str, Array] = {}
         seen = series.position[rows] + 1
         for length in LENGTHS:
             fits = (seen >= length) & (seen % 6 == 0) if length == LENGTHS[-1] else seen == length

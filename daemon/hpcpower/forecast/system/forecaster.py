@@ -13,6 +13,8 @@ from hpcpower.learning.leads import margins
 COVERAGE = 0.9
 OUTCOMES, FEWEST_OUTCOMES, REFIT_OUTCOMES = 2000, 40, 6
 BAND_OUTCOMES = 600
+# Errors come in runs, so each miss widens the band for a while and each hit narrows it (see learning/conformal.py).
+LEVEL_STEP, LOWEST_LEVEL, HIGHEST_LEVEL = 0.005, 0.7, 0.99
 MEANS_OF_STEPS = (1, 3, 6, 24)
 USUAL_STEPS = 6
 POINTS_PER_STEP = 10
@@ -54,6 +56,7 @@ class _Said(NamedTuple):
     columns: Array
     jobs_w: Array
     spread_w: Array
+    band_w: tuple[float, float] | None  # of the mean, once calibrated
 
 
 def _with_mean(steps: Array) -> Array:
@@ -69,7 +72,7 @@ class SystemForecaster:
         self._changes_w: Array = np.zeros((0, steps))
         self._excess: Array = np.zeros((0, steps + 1))
         self._weights = np.tile(_PRIOR, (steps, 1))
-        self._unfitted = 0
+        self._unfitted, self._level = 0, COVERAGE
 
     def observe(self, now_s: float, jobs_w: float, busy_nodes: float) -> None:
         """Call a few times in each step, and before each forecast."""
@@ -88,6 +91,9 @@ class SystemForecaster:
 
     def _learn(self, said: _Said) -> None:
         outcome_w = self._between(said.origin_s, self._steps).mean(axis=1)
+        if said.band_w:
+            held = said.band_w[0] - 1 <= outcome_w.mean() <= said.band_w[1] + 1
+            self._level = min(max(self._level + LEVEL_STEP * (COVERAGE - held), LOWEST_LEVEL), HIGHEST_LEVEL)
         excess = (_with_mean(outcome_w) - said.jobs_w) / said.spread_w
         self._excess = np.vstack([self._excess, excess])[-BAND_OUTCOMES:]
         self._columns = np.concatenate([self._columns, said.columns[None]])[-OUTCOMES:]
@@ -132,15 +138,15 @@ class SystemForecaster:
             doubt_w = 0.3 * recent_w[-12:].std() + 0.1 * (parts.staying_w - parts.running_w + filling_w)
         jobs_w = _with_mean(jobs_w)
         spread_w = _with_mean(doubt_w) + LEAST_SPREAD * recent_w.max() + 1
-        if now_s - (self._waiting[-1].origin_s if self._waiting else -math.inf) >= self._step_s:
-            self._waiting.append(_Said(now_s, now_w, columns, jobs_w, spread_w))
-
         if calibrated := len(self._excess) >= FEWEST_OUTCOMES:
-            below_w = np.minimum(margins(self._excess, (1 - COVERAGE) / 2), 0) * spread_w
-            above_w = np.maximum(margins(self._excess, (1 + COVERAGE) / 2), 0) * spread_w
+            below_w = np.minimum(margins(self._excess, (1 - self._level) / 2), 0) * spread_w
+            above_w = np.maximum(margins(self._excess, (1 + self._level) / 2), 0) * spread_w
         else:
             above_w = FIRST_MARGIN * spread_w + FIRST_SHARE * jobs_w
             below_w = -above_w
+        if now_s - (self._waiting[-1].origin_s if self._waiting else -math.inf) >= self._step_s:
+            mean_band_w = (jobs_w[-1] + below_w[-1], jobs_w[-1] + above_w[-1]) if calibrated else None
+            self._waiting.append(_Said(now_s, now_w, columns, jobs_w, spread_w, mean_band_w))
         running_w = np.minimum(_with_mean(parts.running_w), jobs_w)
         band_w = (idle_w + jobs_w, idle_w + np.maximum(jobs_w + below_w, 0), idle_w + jobs_w + above_w)
         return SystemForecast(now_s, idle_w + now_w, idle_w, running_w, jobs_w - running_w, *band_w, calibrated)
