@@ -1,4 +1,4 @@
-"""Simulated collectors: each node has its own TLS connection on loopback, and a fresh MUNGE credential for each call."""
+"""Simulated collectors: each has its own TLS connection on loopback, and a fresh MUNGE credential for each call."""
 
 import asyncio
 import resource

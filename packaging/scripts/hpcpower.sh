@@ -3,7 +3,9 @@ units="hpcpowerd.service hpcpower-watchdog.service"
 
 # Otherwise the holder and the plugin would go on limiting jobs, with no command left to release them.
 stopped() {
-    if [ -e /var/lib/hpcpower/lease.json ]; then
+    if grep -qs '^[^#]*store_url' /etc/hpcpower/hpcpower.toml; then
+        echo "hpcpower: any budget stays in force, since another daemon may share the store" >&2
+    elif [ -e /var/lib/hpcpower/lease.json ]; then
         echo "hpcpower: a budget was still enforced; releasing it" >&2
         (
             set -a

@@ -17,7 +17,7 @@ from hpcpower_collector.jobs.notices import Notices, parse_notice, private_folde
 from hpcpower_collector.jobs.tracker import ORPHAN_S, Tracker
 from hpcpower_collector.jobs.usage import JobUsage, NodeUsage
 from support.collector import eventually, running_collector, scratch_settings, write_config
-from support.services import require, require_root
+from support.services import cgroups_alone, require, require_root
 from support.sysfs import FakeJob, FakeSysfs, acpi_meter, counting, write
 
 SCRIPTS = Path(hpcpower_collector.__file__).parent / "slurm"
@@ -169,6 +169,7 @@ def test_a_notice_folder_that_others_can_write_is_refused(folder):
 
 
 @pytest.mark.slurm
+@pytest.mark.xdist_group("cgroups")
 def test_real_slurm_jobs_on_two_nodes(folder, gpus, daemon):
     require(*PROGRAMS)
     require_root()
@@ -187,6 +188,7 @@ def test_real_slurm_jobs_on_two_nodes(folder, gpus, daemon):
         return eventually(lambda: [job for job in daemon.of_job(job_id) if condition(job)])[0]
 
     with (
+        cgroups_alone(),
         PrivateSlurm(folder / "slurm", plugin=False, cgroups=True, extra_conf=hooks) as slurm,
         counting(FakeSysfs(folder / "sys"), gpus),
         running_collector(write_config(folder / "n1.toml", first), gpus.env),

@@ -34,7 +34,8 @@ def backup_controller(slurm, daemon):
     script.write_text(slurm_files.job_submit_lua("", sources.lua_script(), settings))
     # A controller named localhost is taken for the primary on any host.
     conf = slurm.folder / "backup.conf"
-    conf.write_text(slurm.conf_path.read_text().replace("SlurmctldHost=localhost", "SlurmctldHost=primary"))
+    renamed = slurm.conf_path.read_text().replace("SlurmctldHost=localhost", "SlurmctldHost=primary")
+    conf.write_text(renamed.replace("slurmctld.pid", "backup.pid"))
     own = {hosts: "/etc/hosts", script: slurm.conf_path.with_name("job_submit.lua"), conf: slurm.conf_path}
     mounts = "".join(f"mount --bind {ours} {place} && " for ours, place in own.items())
     argv = ["unshare", "--mount", "--uts", "sh", "-c", f"{mounts} hostname backup && exec slurmctld -D"]

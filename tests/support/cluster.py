@@ -1,10 +1,8 @@
 """The whole product at once: a private Slurm, the daemon, and real collectors on stand-in meters."""
 
 import contextlib
-import fcntl
 import pathlib
 import re
-import tempfile
 from dataclasses import dataclass, field
 
 from hpcpower.app.client import AdminClient
@@ -14,7 +12,7 @@ from hpcpower.sandbox.daemon import PrivateDaemon
 from hpcpower.sandbox.slurm import ACCOUNTING_PROGRAMS, PROGRAMS, PrivateSlurm
 from hpcpower_proto.v1 import admin_pb2
 from support.collector import running_collector, scratch_settings, write_config
-from support.services import open_folder, require, require_root
+from support.services import cgroups_alone, open_folder, require, require_root
 from support.sysfs import acpi_meter
 
 IDLE_W = 100
@@ -133,9 +131,7 @@ def running_cluster(*, collectors=(), watchdog=False, slurm=None, history=None, 
         if options["cgroups"] or options.get("energy"):
             require_root()
         if options["cgroups"]:
-            # Every private Slurm names its cgroups alike, so only one may use them at a time.
-            lock = stack.enter_context(pathlib.Path(tempfile.gettempdir(), "hpcpower-cgroups.lock").open("w"))
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            stack.enter_context(cgroups_alone())
         folder = stack.enter_context(open_folder())
         private = stack.enter_context(PrivateSlurm(folder / "slurm", **options))
         daemon = PrivateDaemon(folder, private, **sections)

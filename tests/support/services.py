@@ -1,6 +1,7 @@
 """Tests of real services skip where one is missing, except in CI, which sets HPCPOWER_REQUIRE_SERVICES=1."""
 
 import contextlib
+import fcntl
 import os
 import tempfile
 from pathlib import Path
@@ -32,3 +33,11 @@ def open_folder():
     with tempfile.TemporaryDirectory(prefix="hpcpower-") as name:
         Path(name).chmod(0o755)
         yield Path(name)
+
+
+@contextlib.contextmanager
+def cgroups_alone():
+    """Every private Slurm names its cgroups alike, so only one may use them at a time."""
+    with Path(tempfile.gettempdir(), "hpcpower-cgroups.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

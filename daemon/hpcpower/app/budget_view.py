@@ -14,6 +14,7 @@ from hpcpower.app.live import Live
 from hpcpower.app.metrics_overview import standing
 from hpcpower.budget.domains import Domain
 from hpcpower.budget.outlook import Outlook
+from hpcpower.budget.updates import Claim
 from hpcpower.domain.budget import WHOLE_MACHINE, Budget, Mode
 from hpcpower.domain.job import Job, JobState
 from hpcpower_proto.v1 import admin_pb2 as pb

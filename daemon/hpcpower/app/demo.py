@@ -1,6 +1,8 @@
 """The main job from end to end, on real processes in a scratch folder."""
 
 import contextlib
+import getpass
+import math
 import re
 import tempfile
 import time
@@ -45,6 +47,11 @@ def run_demo(history: Path | None, slurm: bool, say: Callable[[str], None]) -> d
         cluster = None
         if slurm:
             say("Starting a private Slurm.")
+            # sbatch can only submit as us, to its own partition, so the history is made ours too.
+            jobs = [
+                job._replace(request=job.request._replace(user=getpass.getuser(), partition="main")) for job in jobs
+            ]
+            write_table(jobs, history := folder / "ours.csv")
             cluster = stack.enter_context(PrivateSlurm(folder / "slurm", watts=LICENCE_TOTAL_W))
         daemon = PrivateDaemon(folder, cluster)
         say(f"Imported {daemon.ctl('import', history)['imported']:,} jobs of the {described}.")
@@ -96,24 +103,22 @@ def _through_slurm(slurm: PrivateSlurm, daemon: PrivateDaemon, requests: Sequenc
     daemon.ctl("budget", "set", LICENCE_TOTAL_W)
     rows = {}
     for request in requests:
-        job_id = slurm.sbatch("--hold", f"--job-name={request.name}", "--nodes=1", "--ntasks=8", "--time=120")
+        minutes = min(math.ceil((request.time_limit_s or 3600) / 60), 24 * 60)
+        job_id = slurm.sbatch("--hold", f"--job-name={request.name}", "--nodes=1", "--ntasks=8", f"--time={minutes}")
         shown = slurm.show(job_id)
-        submitted = request._replace(user=shown["UserId"].partition("(")[0], nodes=1)
+        submitted = request._replace(nodes=1)
         rows[job_id] = _row(submitted, shown["AdminComment"], int(shown["Licenses"].partition(":")[2]))
     budget_w = _budget_w(list(rows.values()))
     daemon.ctl("budget", "set", budget_w)
     slurm.run("scontrol", "release", ",".join(map(str, rows)))
 
-    def settled(job_id: int) -> str | None:
-        shown = slurm.show(job_id)
-        return "starts" if shown["JobState"] == "RUNNING" else "waits" if shown["Reason"] == "Licenses" else None
+    def where(field: str, value: str) -> list[int]:
+        return [job_id for job_id in rows if slurm.show(job_id)[field] == value]
 
+    slurm.wait_for(lambda: where("Reason", "Licenses"))
+    waiting = where("JobState", "PENDING")
     for job_id, row in rows.items():
-        row["outcome"] = slurm.wait_for(lambda job_id=job_id: settled(job_id))  # type: ignore[misc]
-    waiting = [job_id for job_id, row in rows.items() if row["outcome"] == "waits"]
-    slurm.run("scancel", *(str(job_id) for job_id in rows if job_id not in waiting))
-    for job_id in waiting:
-        slurm.wait_for(lambda job_id=job_id: settled(job_id) == "starts")  # type: ignore[misc]
-        slurm.run("scancel", str(job_id))
-        rows[job_id]["outcome"] = "waits on Licenses, then starts"
+        row["outcome"] = "waits on Licenses, then starts" if job_id in waiting else "starts"
+    while where("JobState", "PENDING"):
+        slurm.run("scancel", *map(str, slurm.wait_for(lambda: where("JobState", "RUNNING"))))
     return budget_w, list(rows.values())

@@ -32,7 +32,8 @@ def evaluate_files(
     check_outputs([path for path in (output, page) if path], [*paths, *([curves] if curves else [])])
     options = ReadOptions(**reading)
     jobs, left_out = read_finished(paths, options)
-    samples = curves and read_curves(curves, ReadOptions(timezone=options.timezone, day_first=options.day_first))
+    dates = ReadOptions(timezone=options.timezone, day_first=options.day_first)
+    samples = read_curves(curves, dates) if curves else None
     name = next((name for name in plan.baselines if name.startswith("sb+")), plan.settings.name)
     embedder = embedder_for(replace(plan.settings, name=name))
     if embedder is not None:

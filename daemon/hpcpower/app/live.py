@@ -90,7 +90,7 @@ class Live:
         self.load = LoadForecasting(core, self)
         self.forecasting = Forecasting(core, self)
         self.accuracy = core.engine.learner.accuracy()
-        self.forecasters: list[Forecaster] = [self.forecasting, self.gpu, self.load]
+        self.forecasters: dict[str, Forecaster] = {"power": self.forecasting, "GPU": self.gpu, "load": self.load}
         self.ingest.listeners += [self.gpu.on_sample, self.load.on_sample]
         self.ingest.gpu_needs_w = self.gpu.needs_w
         core.live = self
@@ -289,8 +289,8 @@ class Live:
             if due:
                 with core.attempt("refit"):
                     self.refit()
-            for forecaster in self.forecasters:
-                with core.attempt(type(forecaster).__name__):
+            for name, forecaster in self.forecasters.items():
+                with core.attempt(f"training the {name} forecast"):
                     forecaster.train_if_due()
 
     def refit(self) -> models.Trained:
@@ -313,5 +313,5 @@ class Live:
             self.tracker.flush()
             self.outcomes.settle(core.clock())
             core.store.documents.put("guard", core.engine.guard_state())
-            for forecaster in self.forecasters:
+            for forecaster in self.forecasters.values():
                 forecaster.save()

@@ -33,6 +33,11 @@ _BY_DOMAIN = {
     "reserved": "Held by running jobs, above idle.",
     "free": "Left for jobs to start with.",
 }
+_FORECASTS = {
+    "power": "The forecast mean over the horizon.",
+    "lower": "The lower end of its 90% band.",
+    "upper": "The upper end of its 90% band.",
+}
 _COUNTS = {
     "submissions": "Submissions answered.",
     "samples": "Node samples received.",
@@ -91,3 +96,8 @@ class DaemonMetrics(Collector):
         for name, meaning in _BY_DOMAIN.items():
             watts = {domain["name"] or WHOLE_MACHINE_LABEL: domain[f"{name}_w"] for domain in now["domains"]}
             yield _gauge(f"{name}_watts", meaning, _by("domain", watts))
+        forecasts = live.forecasting.gauges()
+        for kind, meaning in _FORECASTS.items():
+            name = f"forecast_{kind}_watts"
+            watts = {labels["domain"] or WHOLE_MACHINE_LABEL: w for of, labels, w in forecasts if of == PREFIX + name}
+            yield _gauge(name, meaning, _by("domain", watts))

@@ -1,5 +1,6 @@
 """The machine at a glance, for `top` and for metrics. The queue is walked once a round, however often they ask."""
 
+import contextlib
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -64,7 +65,10 @@ def overview(core: Core, _query: pb.OverviewQuery, caller: Caller) -> pb.Overvie
     caller.require_admin()
     if core.live is None:
         raise UnavailableError("only a running daemon knows the present; start hpcpowerd")
-    return glance(core, core.live)
+    reply = glance(core, core.live)
+    with contextlib.suppress(UnavailableError):
+        reply.forecast.CopyFrom(core.live.forecasting.answer("", caller))
+    return reply
 
 
 def glance(core: Core, live: Live) -> pb.OverviewReply:
@@ -73,7 +77,7 @@ def glance(core: Core, live: Live) -> pb.OverviewReply:
     reply = pb.OverviewReply(
         cluster=core.site.cluster,
         acting=live.acting,
-        mode="disabled" if core.folder.disabled.exists() else ", ".join(sorted(modes)),
+        mode="disabled" if core.disabled else ", ".join(sorted(modes)),
         polled_s=live.tracker.polled_s,
         problems=core.problems.copy(),
     )

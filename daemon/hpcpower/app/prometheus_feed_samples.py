@@ -64,10 +64,9 @@ def node_samples(now: Figures, before: Figures, stays: Sequence[Stay], to_s: int
     if owner and from_s - length_s < owner.start_s < from_s and _alone(owner, stays, owner.start_s, from_s):
         samples.append(_edge(owner, now, owner.start_s, from_s))
     for stay in stays:
-        if stay.job_id and from_s < stay.end_s <= to_s:
-            whole = stay is owner_before and stay is not owner and _alone(stay, stays, from_s, stay.end_s)
+        if stay.job_id and from_s < stay.end_s < to_s:
+            whole = stay is owner_before and _alone(stay, stays, from_s, stay.end_s)
             samples.append(_edge(stay, before if whole else Figures(), from_s, stay.end_s))
-            samples[-1].jobs[0].last = True
     samples.append(_whole(now, owner, [stay for stay in stays if stay.within_s(from_s, to_s) > 0], from_s, to_s))
     for place, sample in enumerate(reversed(samples)):
         sample.sequence = to_s * SEQUENCES_PER_SECOND - place
@@ -83,10 +82,20 @@ def _owner(stays: Sequence[Stay], from_s: float, to_s: float) -> Stay | None:
     return next((stay for stay in whole if _alone(stay, stays, from_s, to_s)), None)
 
 
+def _job(stay: Stay, from_s: float, to_s: float, power_w: float | None = None) -> pb.JobSample:
+    return pb.JobSample(
+        job_id=stay.job_id,
+        present_s=stay.within_s(from_s, to_s),
+        power_w=power_w,
+        share=stay.share,
+        frozen=stay.suspended,
+        last=stay.end_s == to_s,
+    )
+
+
 def _edge(stay: Stay, figures: Figures, from_s: float, to_s: float) -> pb.NodeSample:
     scope, power_w = figures.power(stay.gpus_used)
-    job = pb.JobSample(job_id=stay.job_id, present_s=to_s - from_s, power_w=power_w, share=stay.share)
-    job.frozen = stay.suspended
+    job = _job(stay, from_s, to_s, power_w)
     return pb.NodeSample(end_time=to_s, interval_s=to_s - from_s, scope=scope, node_w=power_w, jobs=[job])
 
 
@@ -107,11 +116,7 @@ def _whole(figures: Figures, owner: Stay | None, present: Sequence[Stay], from_s
             scope=scope,
             node_w=node_w,
             unattributed_w=None if present else node_w,
-            jobs=[
-                pb.JobSample(job_id=stay.job_id, present_s=stay.within_s(from_s, to_s), share=stay.share)
-                for stay in present
-                if stay.job_id and stay.end_s > to_s
-            ],
+            jobs=[_job(stay, from_s, to_s) for stay in present if stay.job_id and stay.end_s >= to_s],
         )
     sample.use.CopyFrom(use)
     sample.gpus.extend(_gpus(figures, owner.job_id if owner and owner.gpus_used else ""))

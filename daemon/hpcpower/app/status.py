@@ -56,7 +56,7 @@ def status(core: Core, _request: pb.StatusRequest, caller: Caller) -> pb.StatusR
         whole_w = [sample.node_w for sample in fresh if sample.scope == POWER_SCOPE_NODE]
         reply.MergeFrom(
             pb.StatusReply(
-                forecasts=[forecaster.describe() for forecaster in live.forecasters],
+                forecasts=[f"{name}: {each.describe()}" for name, each in live.forecasters.items()],
                 standing_by=not live.acting,
                 started_s=live.started_s,
                 polled_s=live.tracker.polled_s,

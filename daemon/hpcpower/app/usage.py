@@ -11,7 +11,8 @@ from hpcpower.app.caller import Caller
 from hpcpower.app.core import Core
 from hpcpower.app.tariffs import J_PER_KWH, LAST_TIME_S, Floats, Steps, Tariff, known, tariff_of
 from hpcpower.domain.errors import DeniedError, InputError
-from hpcpower.domain.job import Scope
+from hpcpower.domain.job import Scope, clean_text
+from hpcpower.domain.tariff import Rate
 from hpcpower.store.usage import GROUPS, UsageStore
 from hpcpower_proto.v1 import usage_pb2 as pb
 
@@ -97,7 +98,8 @@ def report(core: Core, query: pb.UsageQuery, caller: Caller) -> pb.UsageReport:
             reply.rows.extend(_row(scope, *pair) for pair in zip(each.amounts.tolist(), each.names, strict=True))
             power_w = () if scope == UNMEASURED else (np.diff(each.until_edges_j) / np.diff(edges_s)).clip(0).round(3)
             reply.scopes.add(total=_row(scope, each.total.tolist(), ("",)), rows=each.rows, power_w=power_w)
-    reply.notes.extend([*_job_notes(reply, store, only), *_rate_notes(reply, tariff, lacking)])
+    reply.notes.extend([*_job_notes(reply, store, only), *_rate_notes(reply, query, tariff, lacking)])
+    reply.notes.extend(f"Only the jobs of the {name} {clean_text(value)} are counted." for name, value in only.items())
     return reply
 
 
@@ -171,10 +173,15 @@ def _job_notes(reply: pb.UsageReport, store: UsageStore, only: Mapping[str, str]
         yield f"No finished job ran in this period.{stored}"
 
 
-def _rate_notes(reply: pb.UsageReport, tariff: Tariff, lacking: set[str]) -> Iterator[str]:
+def _rate_notes(reply: pb.UsageReport, query: pb.UsageQuery, tariff: Tariff, lacking: set[str]) -> Iterator[str]:
     if not any(scope.total.HasField("energy_kwh") for scope in reply.scopes):
         return
-    for name, steps in _rates(tariff):
+    units = (reply.currency, "g CO2e")
+    for (name, steps), field, unit in zip(_rates(tariff), Rate._fields[1:], units, strict=True):
+        if query.tariff.rates and not any(rate.HasField(field) for rate in query.tariff.rates):  # type: ignore[arg-type]
+            yield f"Your table of rates has no column {field}."
+        if steps.fixed is not None and (name in lacking or not steps.varies):
+            yield f"The fixed {name} is {f'{steps.fixed:g} {unit}'.strip()} for a kWh."
         if name in lacking:
             instead = "those rows have no figure" if steps.fixed is None else "the fixed one is used there"
             yield f"The table of rates has no {name} for some of the jobs' time, so {instead}."

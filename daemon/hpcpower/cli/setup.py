@@ -33,7 +33,6 @@ def plan_options(function: Function) -> Function:
 
 def site_options(function: Function) -> Function:
     options = (
-        click.option("--watts", type=Watts(), help="The most that jobs may ever draw above idle, such as 950kW."),
         click.option("--idle-node-w", type=Watts(), help="What a node draws with no job."),
         click.option("--rated-node-w", type=Watts(), help="The most that a node can draw."),
         click.option(
@@ -64,6 +63,7 @@ def command() -> None:
 
 
 @command.command()
+@click.option("--watts", type=Watts(), help="The most that jobs may ever draw above idle, such as 950kW.")
 @click.option("--holder-node", metavar="NODE", help="A node that runs no compute jobs, for the holder's partition.")
 @click.option(
     "--plugin-prefix",
@@ -95,6 +95,16 @@ def slurm(
         total = None if watts is None else round(watts)
         plan = plan_install(Wishes(_config_path(), **rest), total, holder_node, plugin_prefix)
     _carry_out(plan, apply, as_json)
+
+
+@command.command()
+@site_options
+def pbs(undo: bool, apply: bool, as_json: bool, **rest: Any) -> None:
+    """Create the resources and hooks, and start the daemon. Run it as root beside pbs_server, and after an upgrade."""
+    from hpcpower.app.setup.daemon import Wishes
+    from hpcpower.app.setup.pbs import plan_install, plan_undo
+
+    _carry_out(plan_undo(_config_path()) if undo else plan_install(Wishes(_config_path(), **rest)), apply, as_json)
 
 
 @command.command()

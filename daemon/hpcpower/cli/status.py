@@ -35,7 +35,7 @@ def command(as_json: bool) -> None:
                 else untrained,
             ),
             ("Error", accuracy and f"{accuracy['mape_pct']:.1f}% on the last {accuracy['jobs']:,} jobs"),
-            *(("Forecasts", line) for line in status["forecasts"]),
+            *(("Forecast", line) for line in status["forecasts"]),
             ("Budget", watts(status["budget_w"]) or "none"),
             ("Mode", status["mode"]),
             ("Collectors", f"{status['reporting_nodes']:,} nodes" if status["reporting_nodes"] else None),

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 CHART_LINES = 5
 CHART_MARGIN = 15
 MAX_HISTORY = 500
-PIPED_LINES = 45
+PIPED_SIZE = (132, 45)
 
 
 @click.command()
@@ -44,7 +44,7 @@ def command(interval_s: float, once: bool, as_json: bool) -> None:
     if as_json:
         print_json(now)
     elif not console.is_terminal:
-        Console(width=120).print(_screen(now, (), "", 120, PIPED_LINES))
+        Console(width=PIPED_SIZE[0]).print(_screen(now, (), "", *PIPED_SIZE))
     elif once:
         console.print(_screen(now, (), "", console.width, console.height - 2))
     else:
@@ -114,11 +114,11 @@ def _screen(
         lines.append(Text(f"No answer; these figures are old: {clean_text(trouble)}", "bold red", no_wrap=True))
     if not now["acting"]:
         return Group(*lines)
-    lines += top.summary(now, now.get("forecast"), width)
+    lines += top.summary(now, width)
     kind = next(iter(_powers(now)), None)
     if kind and history and height - len(lines) >= CHART_LINES + 14 and (columns := width - CHART_MARGIN) > 0:
         shown = [each.get(kind) for each in history[-columns:]]
-        scale, unit = (1e3, "kW") if max(each or 0 for each in shown) >= 1e5 else (1, "W")
+        scale, unit = (1e3, "kW") if max(each or 0 for each in shown) >= 1e4 else (1, "W")
         values = [None] * (columns - len(shown)) + [each and each / scale for each in shown]
         lines += [Text(), Text(f"{kind} power, a column for each refresh", "bold")]
         lines += (

@@ -106,7 +106,7 @@ class Learner:
             if followed is None and score_unseen:
                 traces = (self._trace(job.request, now_s, Hardware(), None),)
             for index, trace in enumerate(traces):
-                self._scorer.add(trace, job.label, max(job.runtime_s, 1) * job.request.nodes, at_submit=index == 0)
+                self._scorer.add(trace, job.label, (job.runtime_s or 1) * job.request.nodes, at_submit=index == 0)
             if traces and (self._scorer.count < 100 or self._scorer.count % RECALIBRATE_JOBS == 0):
                 self._publish(self._scorer.calibration())
         self._publish(Finished(job))

@@ -68,7 +68,8 @@ class Forest:
     def from_arrays(cls, arrays: Mapping[str, Array], prefix: str, width: int) -> "Forest":
         """Raises ValueError unless every path stays within the arrays and a row of `width` features."""
         parts: dict[str, Any] = {field.name: arrays[prefix + field.name] for field in fields(cls)}
-        forest = cls(**parts | {"depth": int(parts["depth"])})
+        parts["depth"] = int(parts["depth"])
+        forest = cls(**parts)
         count, last_child = len(forest.value), forest.left + np.isfinite(forest.threshold)
         limits = ((last_child, count), (forest.roots, count), (forest.feature, width))
         if not (np.isfinite(forest.value).all() and all(0 <= a.min() <= a.max() < limit for a, limit in limits)):

@@ -16,7 +16,7 @@ def slots(tokens: Sequence[str], context: str) -> Array:
     """Each token counts alone and together with the context. The hash is the same in every process."""
     seed = zlib.crc32(context.encode())
     encoded = [token.encode() for token in tokens]
-    return np.array([zlib.crc32(token, start) for start in (0, seed) for token in encoded]) & (SLOTS - 1)
+    return np.array([zlib.crc32(token, start) % SLOTS for start in (0, seed) for token in encoded])
 
 
 class OnlineLinear:

@@ -33,7 +33,7 @@ def published_watts(
             model = fit_published(settings.name, labelled[first:last][-settings.max_jobs :], embedder)
         if model is None:
             continue
-        places = np.flatnonzero(fit_times_s == now_s)
+        places = np.flatnonzero(fit_times_s == now_s).tolist()
         answers = {}
         for request in {jobs[place].request for place in places}:
             avg, _, _, above, below, _ = (figure or 0.0 for figure in model.estimate(request, embedder))

@@ -88,7 +88,7 @@ def evaluate_jobs(
         "user's last two jobs": last_two_runtimes_s(jobs)[scored],
         "time limit": truth.time_limit_s.to_numpy(),
     }
-    summary = {
+    summary: dict[str, Any] = {
         "model": settings.name,
         "setting": "offline" if plan.offline else "online",
         "at": "start" if plan.at_start else "submit",

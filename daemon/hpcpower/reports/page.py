@@ -69,7 +69,7 @@ def plot(title: str, draw: Callable[["Axes"], object], note: str = "", height_in
     """`draw` fills the axes; whatever it labels gets a legend."""
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.rcsetup import cycler  # type: ignore[attr-defined]
+    from matplotlib.rcsetup import cycler
 
     style = {
         "text.parse_math": False,  # a dollar sign in a name is text

@@ -45,11 +45,10 @@ def heading(now: Now, time_s: float) -> Text:
     return _line("hpcpower", f"{clean_text(now['cluster'])}   ".lstrip(), (role, "cyan"), f"   {clock}{polled}")
 
 
-def summary(now: Now, forecast: Now | None, width: int) -> list[Text]:
+def summary(now: Now, width: int) -> list[Text]:
     lines = [_line("Power", *_power(now)), *_budget(now, width)]
-    if forecast:
-        band = f"{power(forecast['lower_w'])} to {power(forecast['upper_w'])}"
-        lines.append(_line("Forecast", f"{power(forecast['power_w'])} over the next 30 minutes (90%: {band})"))
+    if now["forecast"]:
+        lines.append(_forecast(now["forecast"]))
     counts = {"waiting": "waiting for watts", "never_fit": "over the budget", "capped": "capped"}
     notable = "".join(f", {now[f'{name}_jobs']:,} {text}" for name, text in counts.items() if now[f"{name}_jobs"])
     lines.append(
@@ -77,6 +76,14 @@ def _power(now: Now) -> Iterator[str | tuple[str, str]]:
         yield f"{power(now['power_w'])} counted{', over the budget' * over}", "bold red" if over else "bold"
         yield "; "
     yield measured or "nothing measured"
+
+
+def _forecast(forecast: Now) -> Text:
+    whole = forecast["domains"][0]
+    mean, lower, upper = (power(whole["mean"][name]) for name in ("power_w", "lower_w", "upper_w"))
+    band = f"{'90%' if whole['calibrated'] else 'roughly'} {lower} to {upper}"
+    partial = "; components only" * forecast["components_only"]
+    return _line("Forecast", f"{mean} over the next {forecast['horizon_s'] / 60:g} minutes ({band}{partial})")
 
 
 def _budget(now: Now, width: int) -> Iterator[Text]:

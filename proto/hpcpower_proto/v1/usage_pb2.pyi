@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from hpcpower_proto.v1 import forecast_pb2 as _forecast_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -443,6 +444,7 @@ class OverviewReply(_message.Message):
     MAPE_PCT_FIELD_NUMBER: _builtins.int
     BOUND_COVERAGE_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    FORECAST_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     acting: _builtins.bool
     mode: _builtins.str
@@ -482,6 +484,10 @@ class OverviewReply(_message.Message):
     def problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """by subject"""
 
+    @_builtins.property
+    def forecast(self) -> _forecast_pb2.PowerForecast:
+        """absent unless it is recent"""
+
     def __init__(
         self,
         *,
@@ -508,10 +514,11 @@ class OverviewReply(_message.Message):
         mape_pct: _builtins.float | None = ...,
         bound_coverage: _builtins.float | None = ...,
         problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        forecast: _forecast_pb2.PowerForecast | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_bound_coverage", b"_bound_coverage", "_components_w", b"_components_w", "_mape_pct", b"_mape_pct", "_measured_w", b"_measured_w", "_polled_s", b"_polled_s", "_power_w", b"_power_w", "bound_coverage", b"bound_coverage", "components_w", b"components_w", "mape_pct", b"mape_pct", "measured_w", b"measured_w", "polled_s", b"polled_s", "power_w", b"power_w"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bound_coverage", b"_bound_coverage", "_components_w", b"_components_w", "_mape_pct", b"_mape_pct", "_measured_w", b"_measured_w", "_polled_s", b"_polled_s", "_power_w", b"_power_w", "bound_coverage", b"bound_coverage", "components_w", b"components_w", "forecast", b"forecast", "mape_pct", b"mape_pct", "measured_w", b"measured_w", "polled_s", b"polled_s", "power_w", b"power_w"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bound_coverage", b"_bound_coverage", "_components_w", b"_components_w", "_mape_pct", b"_mape_pct", "_measured_w", b"_measured_w", "_polled_s", b"_polled_s", "_power_w", b"_power_w", "acting", b"acting", "bound_coverage", b"bound_coverage", "capped_jobs", b"capped_jobs", "cluster", b"cluster", "components_w", b"components_w", "domains", b"domains", "guard_w", b"guard_w", "largest", b"largest", "mape_pct", b"mape_pct", "measured_w", b"measured_w", "mode", b"mode", "never_fit_jobs", b"never_fit_jobs", "pending_jobs", b"pending_jobs", "polled_s", b"polled_s", "power_w", b"power_w", "problems", b"problems", "reporting_nodes", b"reporting_nodes", "running_jobs", b"running_jobs", "scored_jobs", b"scored_jobs", "silent_nodes", b"silent_nodes", "troubled_nodes", b"troubled_nodes", "waiting", b"waiting", "waiting_jobs", b"waiting_jobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bound_coverage", b"_bound_coverage", "_components_w", b"_components_w", "_mape_pct", b"_mape_pct", "_measured_w", b"_measured_w", "_polled_s", b"_polled_s", "_power_w", b"_power_w", "acting", b"acting", "bound_coverage", b"bound_coverage", "capped_jobs", b"capped_jobs", "cluster", b"cluster", "components_w", b"components_w", "domains", b"domains", "forecast", b"forecast", "guard_w", b"guard_w", "largest", b"largest", "mape_pct", b"mape_pct", "measured_w", b"measured_w", "mode", b"mode", "never_fit_jobs", b"never_fit_jobs", "pending_jobs", b"pending_jobs", "polled_s", b"polled_s", "power_w", b"power_w", "problems", b"problems", "reporting_nodes", b"reporting_nodes", "running_jobs", b"running_jobs", "scored_jobs", b"scored_jobs", "silent_nodes", b"silent_nodes", "troubled_nodes", b"troubled_nodes", "waiting", b"waiting", "waiting_jobs", b"waiting_jobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bound_coverage: _TypeAlias = _typing.Literal["bound_coverage"]  # noqa: Y015
     _WhichOneofArgType__bound_coverage: _TypeAlias = _typing.Literal["_bound_coverage", b"_bound_coverage"]  # noqa: Y015

@@ -7,12 +7,14 @@ from hpcpower.app.doctor.findings import Facts, Finding, fault, ok, skipped, war
 
 def licences(facts: Facts) -> Iterator[Finding]:
     config, found = facts.config, []
-    setup = f"hpcpowerctl setup {config.scheduler.kind} --watts WATTS --apply"
     for domain in facts.budget["domains"] if facts.budget else ():
         name, for_jobs_w = domain["licence"], int(domain["budget_w"] - domain["fixed_w"])
-        fix = (
-            f"define {name} with a total of {for_jobs_w}" if domain["name"] else setup.replace("WATTS", f"{for_jobs_w}")
-        )
+        if config.scheduler.kind == "pbs":
+            fix = "hpcpowerctl setup pbs --apply"
+        elif domain["name"]:
+            fix = f"put {name}:{for_jobs_w} in slurm.conf's Licenses, and run `scontrol reconfigure`"
+        else:
+            fix = f"hpcpowerctl setup slurm --watts {for_jobs_w} --apply, or change a total that you wrote yourself"
         if not (total := facts.totals.get(name)):
             level = fault if facts.enforcing else warning
             found.append(level(f"the scheduler has no {name}, so the budget cannot be enforced", fix))
@@ -24,6 +26,7 @@ def licences(facts: Facts) -> Iterator[Finding]:
     if found:
         yield from found
     elif total := facts.totals.get(config.budget.licence):
-        yield ok(f"{config.budget.licence} has a total of {total:,}")
+        state = "is counted" if config.scheduler.kind == "pbs" else f"has a total of {total:,}"
+        yield ok(f"{config.budget.licence} {state}")
     else:
         yield skipped(f"there is no {config.budget.licence}, so jobs can only be annotated")

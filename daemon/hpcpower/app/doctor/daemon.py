@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import grpc
-from grpc_health.v1 import health_pb2
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from hpcpower.app.config import Config
 from hpcpower.app.doctor.findings import Facts, Finding, fault, ok, skipped, warning
@@ -132,6 +132,6 @@ def _and_parents(path: Path) -> list[Path]:
 def _answers(path: Path) -> bool:
     with contextlib.suppress(grpc.RpcError), grpc.insecure_channel(f"unix:{path}") as channel:
         request = health_pb2.HealthCheckRequest(service="hpcpower.v1.Submit")
-        channel.unary_unary("/grpc.health.v1.Health/Check")(request.SerializeToString(), timeout=ANSWER_S)
+        health_pb2_grpc.HealthStub(channel).Check(request, timeout=ANSWER_S)
         return True
     return False

@@ -3,21 +3,20 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from hpcpower.app.client import AdminClient
 from hpcpower.app.config import DEFAULT_PATH, load_config
 from hpcpower.app.doctor import daemon, measurement
-from hpcpower.app.doctor.findings import Facts, Finding, fault, ok, skipped
+from hpcpower.app.doctor.findings import Check, Facts, Finding, fault, ok, skipped
+from hpcpower.app.doctor.pbs import PbsChecks
 from hpcpower.app.doctor.slurm import SlurmChecks
 from hpcpower.app.messages import as_dict
 from hpcpower.app.scheduler import open_scheduler
 from hpcpower.domain.errors import DeniedError, HpcpowerError, InputError
 from hpcpower.store.folder import StateFolder
 from hpcpower_proto.v1 import admin_pb2 as pb
-
-Check = Callable[[Facts], Iterable[Finding]]
 
 
 def examine(
@@ -91,4 +90,6 @@ def _ask_scheduler(facts: Facts) -> tuple[Facts, Finding]:
 def _scheduler_checks(facts: Facts, test_job: bool) -> Mapping[str, Check]:
     if facts.site is None:
         return {}
+    if facts.config.scheduler.kind == "pbs":
+        return PbsChecks(facts.config).by_name()
     return SlurmChecks(facts.config, facts.site, test_job).by_name()

@@ -1,6 +1,6 @@
 """What the checks are given, and what they find."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -45,6 +45,9 @@ class Facts(NamedTuple):
     @property
     def may_enforce(self) -> bool:
         return self.enforcing or self.config.budget.licence in self.totals
+
+
+Check = Callable[[Facts], Iterable[Finding]]
 
 
 def ok(message: str) -> Finding:

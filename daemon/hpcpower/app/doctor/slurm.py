@@ -1,11 +1,11 @@
 """Checks of Slurm's side."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from hpcpower.app.config import Config
 from hpcpower.app.doctor import budget, daemon
-from hpcpower.app.doctor.findings import Facts, Finding, fault, named, ok, skipped, warning
+from hpcpower.app.doctor.findings import Check, Facts, Finding, fault, named, ok, skipped, warning
 from hpcpower.app.setup.job_submit import Places, chained_places
 from hpcpower.app.setup.plan import read_text
 from hpcpower.app.setup.slurm import Controller, install_hint
@@ -24,7 +24,7 @@ class SlurmChecks:
     def __init__(self, config: Config, site: Site, test_job: bool) -> None:
         self._config, self._site, self._test_job = config, site, test_job
 
-    def by_name(self) -> Mapping[str, Callable[[Facts], Iterable[Finding]]]:
+    def by_name(self) -> Mapping[str, Check]:
         return {
             "plugin": self._plugin,
             "sockets": lambda facts: daemon.submit_socket(facts, self._controller.user),
@@ -126,7 +126,7 @@ class SlurmChecks:
         edit = f"on the line of partition {name} in slurm.conf, and run `scontrol reconfigure`"
         if row["State"] != "UP":
             yield fault(f"partition {name} is {row['State']}", f"scontrol update partition={name} state=up")
-        states = self._controller.run(["sinfo", "--all", "--noheader", f"--partition={name}", "--format=%T"]).split()
+        states = self._controller.run(["sinfo", "--noheader", f"--partition={name}", "--format=%T"]).split()
         if not {"idle", "mixed", "allocated", "completing"} & {state.rstrip("~#+-") for state in states}:
             message = f"no node of partition {name} can run the holder ({', '.join(states) or 'it has none'})"
             yield fault(message, f"start slurmd there; scontrol update node={named(nodes) or 'NODE'} state=resume")

@@ -42,8 +42,8 @@ def existing_config(path: Path) -> Config:
     return load_config(path) if path.exists() else Config()
 
 
-def plan_daemon(plan: Plan, wishes: Wishes, scheduler: Sections, controllers: Sequence[str], program: str) -> None:
-    """`scheduler` has the settings that it needs, and `program` is one of its commands."""
+def plan_daemon(plan: Plan, wishes: Wishes, scheduler: Sections, controllers: Sequence[str], program: str = "") -> None:
+    """`scheduler` has the settings that it needs, and `program` is a command that must be on the services' PATH."""
     before = len(plan.steps)
     hardware = {key: w for key in ("idle_node_w", "rated_node_w") if (w := getattr(wishes, key)) is not None}
     network = _plan_network(plan, wishes, controllers)
