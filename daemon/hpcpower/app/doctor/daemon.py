@@ -132,6 +132,6 @@ def _and_parents(path: Path) -> list[Path]:
 def _answers(path: Path) -> bool:
     with contextlib.suppress(grpc.RpcError), grpc.insecure_channel(f"unix:{path}") as channel:
         request = health_pb2.HealthCheckRequest(service="hpcpower.v1.Submit")
-        health_pb2_grpc.HealthStub(channel).Check(request, timeout=ANSWER_S)
+        health_pb2_grpc.HealthStub(channel).Check(request, timeout=ANSWER_S)  # type: ignore[attr-defined]
         return True
     return False
