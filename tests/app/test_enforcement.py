@@ -146,3 +146,16 @@ def test_the_plugin_is_told_of_no_licence_that_the_controller_lacks(site):
     assert "limit_w=0\n" in site.core.folder.policy.read_text()
     with pytest.raises(InputError, match="Licenses=watts"):
         site.call("ChangeBudget", admin_pb2.BudgetChange(watts=6000))
+
+
+def test_after_the_clock_is_set_back_a_rise_is_still_seen_and_silence_still_counts(site):
+    site.run("1", ("n1",))
+    site.run("2", ("n2",))
+    for _ in range(40):
+        site.report("n2", site.sample("n2", "2", IDLE_W + 50))
+        site.draw("1", {"n1": IDLE_W + 50}, 10)
+    assert [site.job(job_id)["reserve_w"] for job_id in "12"] == [50, 50]
+    site.now_s -= 3600
+    site.draw("1", {"n1": IDLE_W + 700}, 20)
+    assert site.job("1")["reserve_w"] >= 700
+    assert site.job("2")["reserve_w"] > 50

@@ -180,3 +180,31 @@ def test_old_curves_are_coarsened_and_then_dropped_while_labels_stay(site):
     site.now_s += 365 * 86400
     housekeeping.tidy(site.core)
     assert (site.job("1")["curve"], site.job("1")["measured"]["avg_node_w"]) == (None, 300)
+
+
+def test_a_sample_that_arrives_while_its_job_is_being_closed_is_counted(site, monkeypatch):
+    site.run("1")
+    site.draw("1", {"n1": 300}, 100, last=True)
+    site.end("1")
+    save, late = site.core.store.jobs.save, [site.sample("n1", "1", 500)]
+
+    def save_after_a_report(records):
+        if late:
+            site.report("n1", late.pop())
+        save(records)
+
+    monkeypatch.setattr(site.core.store.jobs, "save", save_after_a_report)
+    site.round(0)
+    assert site.job("1")["energy_j"] == 100 * 300 + 10 * 500
+
+
+def test_a_job_and_its_curve_are_stored_together_or_not_at_all(site, monkeypatch):
+    def fail(finished):
+        raise UnavailableError("the store has gone")
+
+    site.run("1")
+    site.draw("1", {"n1": 300}, 110)
+    monkeypatch.setattr(site.core.store.curves, "close", fail)
+    site.finish("1", {"n1": 300})
+    site.start()
+    assert site.core.store.curves.get(site.scheduler.jobs["1"].job.key).node_w == (300, 300)

@@ -38,6 +38,14 @@ class Postgres:
         self._process = subprocess.Popen(argv, cwd=self._folder, stderr=subprocess.DEVNULL, **self._as)
         eventually(lambda: self._run("pg_isready", "-h", self._folder, "-U", "test", check=False) == 0)
 
+    @property
+    def pid(self):
+        return self._process.pid
+
+    @property
+    def alive(self):
+        return self._process.poll() is None
+
     def stop(self):
         self._process.send_signal(signal.SIGINT)
         self._process.wait()

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from hpcpower.app.core import Core
@@ -45,8 +46,8 @@ class _JobHeard:
 
 @dataclass(slots=True)
 class _Waiting:
-    batch: SampleBatch
-    outcome: int | Exception | None = None
+    batches: Sequence[SampleBatch]
+    outcome: Sequence[int] | Exception | None = None
 
 
 class Ingest:
@@ -70,16 +71,8 @@ class Ingest:
             self.nodes.setdefault(node, NodeReport(heard_s))
 
     def report(self, request: pb.ReportRequest) -> pb.ReportReply:
-        self._check(request)
         now_s = self._core.clock()
-        offset_s = now_s - request.sent_at
-        shift_s = offset_s if abs(offset_s) > CLOCK_TOLERANCE_S else 0.0
-        samples = [(each.sequence, list(self._sums(each, each.end_time + shift_s, now_s))) for each in request.samples]
-        acked = self._store(SampleBatch(request.node, request.stream_id, now_s, samples))
-        with self._lock:
-            self._stored_ids.update(part.node_job_id for _, parts in samples for part in parts)
-            self._core.counts["samples"] += len(samples)
-            self._remember(request, now_s, offset_s, shift_s)
+        [acked] = self.take([request], now_s)
         leases = [
             pb.CapLease(
                 job_id=job_id,
@@ -91,6 +84,22 @@ class Ingest:
             if until_s > now_s
         ]
         return pb.ReportReply(acked_sequence=acked, caps=leases)
+
+    def take(self, requests: Sequence[pb.ReportRequest], now_s: float) -> Sequence[int]:
+        """Stores them in one write, and returns the highest stored sequence of each."""
+        batches = []
+        for request in requests:
+            self._check(request)
+            shift_s = _shift_s(request, now_s)
+            samples = [(s.sequence, list(self._sums(s, s.end_time + shift_s, now_s))) for s in request.samples]
+            batches.append(SampleBatch(request.node, request.stream_id, now_s, samples))
+        acked = self._store(batches)
+        with self._lock:
+            for request, batch in zip(requests, batches, strict=True):
+                self._stored_ids.update(part.node_job_id for _, parts in batch.samples for part in parts)
+                self._core.counts["samples"] += len(batch.samples)
+                self._remember(request, now_s)
+        return acked
 
     def _check(self, request: pb.ReportRequest) -> None:
         if not all(
@@ -116,9 +125,9 @@ class Ingest:
             if job.last:
                 yield WindowSum(job.job_id, int(end_s // window_s) * window_s, "", nodes_done=1)
 
-    def _store(self, batch: SampleBatch) -> int:
+    def _store(self, batches: Sequence[SampleBatch]) -> Sequence[int]:
         """Whoever gets to the store first commits for all who are waiting, so they share one flush to disk."""
-        mine = _Waiting(batch)
+        mine = _Waiting(batches)
         with self._lock:
             self._waiting.append(mine)
         with self._committing:
@@ -126,23 +135,25 @@ class Ingest:
                 with self._lock:
                     taken, self._waiting = self._waiting, []
                 try:
-                    outcomes: Sequence[int | Exception] = self._core.store.curves.add([each.batch for each in taken])
+                    acked = iter(self._core.store.curves.add([batch for each in taken for batch in each.batches]))
+                    for each in taken:
+                        each.outcome = list(islice(acked, len(each.batches)))
                 except Exception as error:
-                    outcomes = [error] * len(taken)
-                for each, outcome in zip(taken, outcomes, strict=True):
-                    each.outcome = outcome
+                    for each in taken:
+                        each.outcome = error
         if isinstance(mine.outcome, Exception):
             raise mine.outcome
-        return mine.outcome or 0
+        return mine.outcome or ()
 
-    def _remember(self, request: pb.ReportRequest, now_s: float, offset_s: float, shift_s: float) -> None:
+    def _remember(self, request: pb.ReportRequest, now_s: float) -> None:
+        shift_s = _shift_s(request, now_s)
         problems = [f"{each.name}: {each.problem}" for each in request.sensors if not each.ok]
         problems += [f"cap on job {each.job_id}: {each.problem}" for each in request.caps if each.problem]
         if request.dropped_samples:
             problems.append(f"{request.dropped_samples} samples were dropped from a full spool")
         report = self.nodes.get(request.node, NodeReport(now_s))._replace(
             heard_s=now_s,
-            clock_offset_s=offset_s,
+            clock_offset_s=now_s - request.sent_at,
             caps_allowed=request.caps_allowed,
             sensors=tuple(clean_text(each.name) for each in request.sensors if each.ok),
             problems=tuple(map(clean_text, problems)),
@@ -150,19 +161,19 @@ class Ingest:
         # Samples from a backlog, or sent again, are history.
         for sample in () if request.backlog_samples else request.samples:
             end_s = min(sample.end_time + shift_s, now_s)
-            if end_s > report.sample_s:
+            if not end_s <= report.sample_s <= now_s + CLOCK_TOLERANCE_S:  # newer, or our clock was set back
                 # A copy, because a part of a message keeps the whole of it in memory.
                 kept = pb.NodeSample.FromString(sample.SerializeToString()) if sample is request.samples[-1] else sample
                 report = report._replace(sample=kept, sample_s=end_s)
                 for listener in self.listeners:
                     listener(request.node, sample, end_s)
                 for job in sample.jobs:
-                    self._hear(request.node, sample, job, end_s)
+                    self._hear(request.node, sample, job, end_s, now_s)
         self.nodes[request.node] = report
 
-    def _hear(self, node: str, sample: pb.NodeSample, job: pb.JobSample, end_s: float) -> None:
+    def _hear(self, node: str, sample: pb.NodeSample, job: pb.JobSample, end_s: float, now_s: float) -> None:
         heard = self._jobs.setdefault(job.job_id, _JobHeard())
-        heard.heard_s = max(heard.heard_s, end_s)
+        heard.heard_s = min(max(heard.heard_s, end_s), now_s)
         if job.HasField("gpu_util_pct") and (
             heard.gpus_busy_s is None or job.gpu_util_pct > IDLE_GPU_PCT or job.frozen
         ):
@@ -177,11 +188,13 @@ class Ingest:
         stale_s = self._core.config.control.stale_s
         found = {}
         with self._lock:
-            self._jobs = {job_id: heard for job_id, heard in self._jobs.items() if heard.heard_s >= now_s - stale_s}
+            self._jobs = {job_id: each for job_id, each in self._jobs.items() if abs(now_s - each.heard_s) <= stale_s}
             self._fresh_ids.intersection_update(self._jobs)
             for job_id in self._fresh_ids.intersection(nodes_of):
                 self._fresh_ids.remove(job_id)
-                if fresh := [each for each in self._jobs[job_id].readings.values() if each.time_s >= now_s - stale_s]:
+                if fresh := [
+                    each for each in self._jobs[job_id].readings.values() if abs(now_s - each.time_s) <= stale_s
+                ]:
                     found[job_id] = Reading(
                         max(each.time_s for each in fresh),
                         sum(each.node_w for each in fresh) / len(fresh),
@@ -198,6 +211,12 @@ class Ingest:
         with self._lock:
             ids, self._stored_ids = self._stored_ids, set()
         return ids
+
+
+def _shift_s(request: pb.ReportRequest, now_s: float) -> float:
+    """From the node's clock to ours."""
+    offset_s = now_s - request.sent_at
+    return offset_s if abs(offset_s) > CLOCK_TOLERANCE_S else 0.0
 
 
 def _measured(sample: pb.NodeSample, job: pb.JobSample) -> bool:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from hpcpower.app.core import Core
 from hpcpower.app.ingest import Ingest
-from hpcpower.domain.curve import Curve
+from hpcpower.domain.curve import Curve, WindowSum
 from hpcpower.domain.job import Job, RunKey
 from hpcpower.domain.note import read_note
 from hpcpower.domain.queue import Accounted
 from hpcpower.engine.curves import Measured, measure
 from hpcpower.formats.slurm_fields import expand_nodes
 from hpcpower.schedulers.base import Scheduler
+from hpcpower.store.database import in_parts
 from hpcpower.store.jobs import Record
 
 AWAITING = "awaiting-label"
@@ -23,6 +24,8 @@ ACCOUNTING_STEP_S = 3 * 3600
 LINGER_S = 100
 # A collector that was heard this long before a job began is expected to report on it.
 COLLECTOR_MEMORY_S = 86400
+# Between these, collectors get the store.
+JOBS_PER_WRITE = 200
 
 
 @dataclass(slots=True)
@@ -31,7 +34,9 @@ class _Ending:
     noticed_s: float
     saved: bool = False
     accounted: Accounted | None = None
+    sums: Sequence[WindowSum] = ()
     measured: Measured | None = None
+    outdated: bool = True
 
 
 @dataclass(frozen=True)
@@ -107,23 +112,31 @@ class Outcomes:
 
     def settle(self, now_s: float) -> None:
         """Stores each job whose label has come, or will not come."""
-        core, window_s = self._core, self._core.config.telemetry.window_s
+        core = self._core
         stored_ids = self._ingest.take_stored_ids()
-        done: list[tuple[Record, Curve | None]] = []
-        waiting = []
+        for ending in self._ending.values():
+            ending.outdated |= ending.record.node_job_id in stored_ids
+        due, waiting = [], []
         for ending in self._ending.values():
             record = self._record(ending)
-            if record.job.start_s is not None and (ending.measured is None or record.node_job_id in stored_ids):
-                sums = core.store.curves.windows(*window_span(record, window_s, now_s))
-                ending.measured = measure(record.job, sums, window_s)
+            if ending.outdated:
+                self._measure(ending, record, now_s)
             if not self._awaits(ending, record.job, now_s):
-                done.append(self._final(ending, record))
+                due.append((ending, record))
             elif not ending.saved:
                 waiting.append(ending)
         core.store.jobs.save(each.record._replace(flags=each.record.flags | {AWAITING}) for each in waiting)
         for ending in waiting:
             ending.saved = True
-        self._finish(done, now_s)
+        for part in in_parts(due, JOBS_PER_WRITE):
+            self._finish(part, now_s)
+
+    def _measure(self, ending: _Ending, record: Record, now_s: float) -> None:
+        window_s = self._core.config.telemetry.window_s
+        if record.job.start_s is not None:
+            # They can be gone, if their job's last write was committed and the reply lost.
+            ending.sums = self._core.store.curves.windows(*window_span(record, window_s, now_s)) or ending.sums
+            ending.measured, ending.outdated = measure(record.job, ending.sums, window_s), False
 
     def _record(self, ending: _Ending) -> Record:
         record, accounted = ending.record, ending.accounted
@@ -158,7 +171,7 @@ class Outcomes:
             window_s = self._core.config.telemetry.window_s
             # Its curve's last window is open at the end, so that much of it need not have been heard.
             heard = job._replace(end_s=(job.end_s or 0) - window_s)
-            measured = measure(heard, self._core.store.curves.windows(*window_span(record, window_s, 0)), window_s)
+            measured = measure(heard, ending.sums, window_s)
         elif "end-unseen" in flags:
             job = job._replace(start_s=None)  # a made-up run time would be learnt
         if measured and measured.doubt:
@@ -167,13 +180,22 @@ class Outcomes:
             job, record = job._replace(label=measured.label), record._replace(energy_j=measured.energy_j)
         return record._replace(job=job, flags=flags), curve
 
-    def _finish(self, done: Sequence[tuple[Record, Curve | None]], now_s: float) -> None:
+    def _finish(self, due: Sequence[tuple[_Ending, Record]], now_s: float) -> None:
         core, window_s = self._core, self._core.config.telemetry.window_s
-        # What is left of an array is no run: its last task has taken its place.
-        rests: list[RunKey] = [record.job.key for record, _ in done if record.job.key.job_id.endswith("_[]")]
-        core.store.jobs.delete(rests)
-        core.store.jobs.save(record for record, _ in done if record.job.key not in rests)
-        core.store.curves.close([(r.job.key, curve, window_span(r, window_s, now_s)) for r, curve in done if curve])
+        # In one write, so that no sample arrives between the reading of a job's windows and their removal.
+        with core.store.database.write():
+            done, closed = [], []
+            for ending, record in due:
+                self._measure(ending, record, now_s)
+                final, curve = self._final(ending, record)
+                done.append((final, curve))
+                if curve:
+                    closed.append((record.job.key, curve, window_span(record, window_s, now_s)))
+            # What is left of an array is no run: its last task has taken its place.
+            rests: list[RunKey] = [record.job.key for record, _ in done if record.job.key.job_id.endswith("_[]")]
+            core.store.jobs.delete(rests)
+            core.store.jobs.save(record for record, _ in done if record.job.key not in rests)
+            core.store.curves.close(closed)
         with core.lock:
             for record, curve in sorted(done, key=lambda each: each[0].job.end_s or 0):
                 del self._ending[record.job.key]

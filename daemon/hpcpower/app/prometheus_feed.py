@@ -6,7 +6,6 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from hpcpower.app.core import Core
@@ -25,8 +24,7 @@ from hpcpower_proto.v1 import telemetry_pb2 as pb
 STREAM = "prometheus"
 NODE_QUERIES = ("node_w", "cpu_w", "cpu_pct", "memory_pct")
 GPU_QUERIES = ("gpu_w", "gpu_util_pct")
-# Reports that wait together share one flush to disk.
-REPORTS_AT_ONCE = 128
+NODES_PER_WRITE = 500
 # After this long without one of its sensors, a node is taken to have lost that part for good.
 PARTS_MEMORY_S = 86400
 
@@ -75,20 +73,19 @@ class Feed:
         self._last = to_s, now
         # A collector's samples would be added to ours, also those that it sends late.
         collected = self._store.nodes_heard(core.clock() - COLLECTOR_MEMORY_S, except_stream=STREAM)
-
-        def report(node: str) -> None:
+        fed = {node for node in stays if node in self._live.ingest.nodes and node in core.node_states}
+        requests, now_s = [], core.clock()
+        for node in {*now, *fed} - collected:
             figures = now.get(node, Figures())
             samples = node_samples(figures, before.get(node, Figures()), stays.get(node, ()), to_s, length_s)
             # Of a node with no series, all that there is to tell is that a job has left it.
             if node in now or any(job.last for sample in samples for job in sample.jobs):
-                request = pb.ReportRequest(node=node, stream_id=STREAM, sent_at=core.clock(), samples=samples)
+                request = pb.ReportRequest(node=node, stream_id=STREAM, sent_at=now_s, samples=samples)
                 request.backlog_samples = int(behind or node not in now)
                 request.sensors.append(sensor_state(figures))
-                self._live.ingest.report(request)
-
-        fed = {node for node in stays if node in self._live.ingest.nodes and node in core.node_states}
-        with ThreadPoolExecutor(REPORTS_AT_ONCE) as pool:
-            list(pool.map(report, {*now, *fed} - collected))
+                requests.append(request)
+        for at in range(0, len(requests), NODES_PER_WRITE):
+            self._live.ingest.take(requests[at : at + NODES_PER_WRITE], now_s)
 
     def _stays(self, from_s: int, to_s: int) -> Mapping[str, list[Stay]]:
         # Between rounds, when the store has all that the last look at the queue showed.

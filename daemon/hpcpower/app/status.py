@@ -1,8 +1,10 @@
 """The daemon at a glance, and its nodes. This loads no model."""
 
-import json
+import contextlib
 from collections import Counter
 from importlib.metadata import version
+
+from google.protobuf.json_format import Parse, ParseError
 
 from hpcpower.app.caller import Caller
 from hpcpower.app.core import Core
@@ -15,8 +17,10 @@ from hpcpower_proto.v1.telemetry_pb2 import POWER_SCOPE_NODE
 
 
 def model_info(core: Core) -> pb.ModelInfo | None:
-    usable = core.folder.model.exists() and core.folder.model_info.exists() and "model" not in core.problems
-    return pb.ModelInfo(**json.loads(core.folder.model_info.read_bytes())) if usable else None
+    if core.folder.model.exists() and "model" not in core.problems:
+        with contextlib.suppress(FileNotFoundError, ParseError, UnicodeDecodeError):
+            return Parse(core.folder.model_info.read_bytes(), pb.ModelInfo())
+    return None
 
 
 def status(core: Core, _request: pb.StatusRequest, caller: Caller) -> pb.StatusReply:

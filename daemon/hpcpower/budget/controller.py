@@ -154,12 +154,24 @@ class Controller:
             if tracked.heard_s + stale_s >= now_s:
                 heapq.heappush(self._silences, (tracked.heard_s + stale_s, serial, tracked))
                 continue
-            self._sum.count(tracked, -1)
-            tracked.reserve_w = max(tracked.reserve_w, tracked.bound_w)
-            tracked.measured_w, tracked.throttled, tracked.falls_from_s = None, False, math.inf
-            self._sum.count(tracked, 1)
+            self._silence(tracked)
+
+    def _silence(self, tracked: Tracked) -> None:
+        self._sum.count(tracked, -1)
+        tracked.reserve_w = max(tracked.reserve_w, tracked.bound_w)
+        tracked.measured_w, tracked.throttled, tracked.falls_from_s = None, False, math.inf
+        self._sum.count(tracked, 1)
+
+    def _rewind(self, now_s: float) -> None:
+        """The clock was set back. Readings from its future would pass for fresh, and hide the true ones."""
+        self._silences.clear()
+        for tracked in self.running.values():
+            self._silence(tracked)
+            tracked.heard_s = min(tracked.heard_s, now_s)
 
     def tick(self, now_s: float, budget_w: float | None, head: Sequence[RunKey] | None) -> Decision:
+        if now_s < self._now_s:
+            self._rewind(now_s)
         self.expire(now_s)
         if self.running:
             elapsed_s = min(max(now_s - self._now_s, 0.0), self.control.stale_s) if self._now_s > -math.inf else 0.0

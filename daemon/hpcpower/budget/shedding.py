@@ -107,7 +107,7 @@ class Shedder:
     def _release(self, room_w: float, now_s: float) -> None:
         for key, cap in reversed(list(self._caps.items())):
             back_w = max(cap.wanted_w - cap.target_w, 0.0)
-            if back_w <= room_w and now_s - cap.since_s >= self._control.cap_hold_s:
+            if back_w <= room_w and abs(now_s - cap.since_s) >= self._control.cap_hold_s:
                 del self._caps[key]
                 room_w -= back_w
 

@@ -143,6 +143,10 @@ class PrivateSlurm:
 
         self.wait_for(gone)
 
+    @property
+    def controller_pid(self) -> int:
+        return self._children.pid("slurmctld")
+
     def controller_alive(self) -> bool:
         return self._children.alive("slurmctld") and "is UP" in self.run("scontrol", "ping", check=False).stdout
 

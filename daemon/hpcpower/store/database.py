@@ -27,12 +27,16 @@ class Database:
         self._engine = _postgresql(where) if isinstance(where, str) else _sqlite(where)
         self.name = self._engine.url.set(query={}).render_as_string() if self.shared else str(where)
         self._writing = threading.RLock()
+        self._thread = threading.local()
         # Where several daemons share the store, this raises unless ours is the one elected to write.
         self.fence: Callable[[sa.Connection], None] | None = None
         self._migrate()
 
     @contextmanager
     def read(self, *, snapshot: bool = False) -> Iterator[sa.Connection]:
+        if joined := getattr(self._thread, "writing", None):
+            yield joined
+            return
         try:
             with self._engine.connect() as connection:
                 if snapshot and self.shared:
@@ -57,11 +61,18 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
-        """One transaction, on disk when the block ends."""
+        """One transaction, on disk when the block ends. This thread's reads and writes inside the block join it."""
+        if joined := getattr(self._thread, "writing", None):
+            yield joined
+            return
         with self._writing, self.write_unfenced() as connection:
             if self.fence:
                 self.fence(connection)
-            yield connection
+            self._thread.writing = connection
+            try:
+                yield connection
+            finally:
+                self._thread.writing = None
 
     def insert(self, table: sa.Table) -> Any:
         """An INSERT that can say what to do on a conflict."""
