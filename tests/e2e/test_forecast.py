@@ -22,7 +22,7 @@ def start(cluster):
 
 
 def test_a_second_phase_is_forecast_and_reserved_before_it_begins():
-    with running_cluster(collectors=["n1"], forecast={"step_s": 2}) as cluster:
+    with running_cluster(collectors=["n1"], watchdog=True, forecast={"step_s": 2}) as cluster:
         cluster.set_budget(2000, mode="enforce")
         first = start(cluster)
         time.sleep(COOL_S)

@@ -10,7 +10,7 @@ from support.cluster import running_cluster
 from support.nvml import FakeGpus, build_library
 from support.services import require
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("cgroups")]
 SETTINGS = {
     "budget": {"caps": True},
     "hardware": {"rated_node_w": 1000},
