@@ -1,5 +1,6 @@
 """What is particular to Slurm, from output written by hand in the form of each release."""
 
+import re
 import sys
 
 import pytest
@@ -11,7 +12,7 @@ from hpcpower.domain.site import Partition, Site
 from hpcpower.schedulers.commands import CommandRunner, RefusedError
 from hpcpower.schedulers.slurm import holder, library
 from hpcpower.schedulers.slurm.adapter import Slurm
-from hpcpower.schedulers.slurm.queue import HOLDER_NAME, QueueReader, Row
+from hpcpower.schedulers.slurm.queue import HOLDER_NAME, QueueReader, Row, squeue_rows
 from hpcpower.schedulers.slurm.site import read_layers, read_survey, read_switches
 from hpcpower.schedulers.slurm.text import environment
 
@@ -83,6 +84,40 @@ def test_why_a_job_waits(priority, reason, expected):
 @pytest.mark.parametrize(("version", "on_each"), [("22.05.8", True), ("23.02.0", False), ("26.05.3", False)])
 def test_which_releases_let_each_component_hold_a_licence(version, on_each):
     assert read_survey(lambda argv: "", {"SLURM_VERSION": version}, {}).site.component_licences is on_each
+
+
+@pytest.mark.parametrize(
+    ("version", "sharing", "exclusive"),
+    [
+        ("25.11.7", {"OverSubscribe": "OK"}, False),
+        ("25.11.7", {"OverSubscribe": "NO"}, True),
+        ("26.05.3", {"OverSubscribe": "NO", "Exclusive": "NO"}, False),
+        ("26.05.3", {"OverSubscribe": "NO", "Exclusive": "USER"}, False),
+        ("26.05.3", {"OverSubscribe": "NO", "Exclusive": "NODE"}, True),
+    ],
+)
+def test_a_job_with_whole_nodes_as_each_release_shows_it(version, sharing, exclusive):
+    def squeue(argv):
+        shown = {"State": "PENDING", "SubmitTime": "100", "tres-alloc": "", **sharing}
+        return (
+            "".join(shown.get(name, "N/A") + mark for name, mark in re.findall(r"([\w-]+):(\|\w+\|)", argv[-1])) + ".\n"
+        )
+
+    [queued] = QueueReader(squeue_rows(squeue, "comment")).read(Site(version=version)).jobs
+    assert queued.job.request.exclusive is exclusive
+
+
+@pytest.mark.parametrize(
+    ("shown", "exclusive"),
+    [
+        ("ExclusiveUser=NO OverSubscribe=EXCLUSIVE", True),
+        ("Exclusive=NODE OverSubscribe=NO", True),
+        ("Exclusive=USER OverSubscribe=NO", False),
+    ],
+)
+def test_a_partition_of_whole_nodes_as_each_release_shows_it(shown, exclusive):
+    site, _ = read_survey(lambda argv: f"PartitionName=main {shown}\n", {}, {})
+    assert site.partitions["main"].exclusive is exclusive
 
 
 def test_layers_are_read_from_25_11_7_on():

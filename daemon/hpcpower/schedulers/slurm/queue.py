@@ -12,7 +12,7 @@ from hpcpower.domain.site import Site
 from hpcpower.domain.submission import Ask, resolve
 from hpcpower.formats.slurm_fields import duration_s, expand_nodes, gpu_count, tres
 from hpcpower.schedulers.commands import Runner
-from hpcpower.schedulers.slurm.text import number, read_licences, table, value
+from hpcpower.schedulers.slurm.text import WHOLE_NODES, number, read_licences, table, value
 
 HOLDER_NAME = "hpcpower-holder"
 
@@ -83,7 +83,16 @@ class Row(NamedTuple):
 
 def squeue_rows(run: Runner, note_field: str) -> Rows:
     fields = (*_FIELDS.split(), note_field, "PriorityLong", "Reason")
-    return lambda site: table(run, ["squeue", "--all", "--local", "--states=all"], fields)
+    argv, at = ["squeue", "--all", "--local", "--states=all"], fields.index("OverSubscribe")
+
+    def rows(site: Site) -> Iterable[Sequence[str]]:
+        if site.version < "26.05":
+            return table(run, argv, fields)
+        # From 26.05 OverSubscribe is NO for ordinary jobs too. A Row keeps the older meaning: NO is whole nodes.
+        shown = table(run, argv, (*fields[:at], "Exclusive", *fields[at + 1 :]))
+        return ((*cells[:at], "NO" if cells[at] in WHOLE_NODES else "OK", *cells[at + 1 :]) for cells in shown)
+
+    return rows
 
 
 class QueueReader:

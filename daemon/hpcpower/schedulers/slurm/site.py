@@ -9,7 +9,7 @@ from hpcpower.domain.budget import MAX_BUDGET_W
 from hpcpower.domain.site import NodeState, Partition, Site, Survey
 from hpcpower.formats.slurm_fields import duration_s, expand_nodes, gpu_count
 from hpcpower.schedulers.commands import RefusedError, Runner
-from hpcpower.schedulers.slurm.text import number, records, table, value
+from hpcpower.schedulers.slurm.text import WHOLE_NODES, number, records, table, value
 
 _NODE_FIELDS = ("NodeList", "PartitionName", "CPUsState", "Sockets", "Memory", "Gres", "StateComplete", "Features")
 
@@ -107,7 +107,9 @@ def _partition(
         default_time_s=duration_s(row.get("DefaultTime", "")) or duration_s(row.get("MaxTime", "")),
         default_mem_per_cpu_mb=number(memory.get("DefMemPerCPU", "")) or None,
         default_mem_per_node_mb=number(memory.get("DefMemPerNode", "")) or None,
-        exclusive=row.get("OverSubscribe") == "EXCLUSIVE" or "linear" in settings.get("SelectType", ""),
+        exclusive=row.get("OverSubscribe") == "EXCLUSIVE"
+        or row.get("Exclusive") in WHOLE_NODES
+        or "linear" in settings.get("SelectType", ""),
         features=dict(Counter(name for node in largest for name in node.features.split(",") if name)),
         preempts=frozenset(
             other["PartitionName"]

@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 
 from hpcpower.schedulers.commands import Runner
 
+WHOLE_NODES = ("NODE", "TOPO")  # values of Exclusive, which jobs and partitions have from 26.05
+
 _FOREIGN = ("SLURM_", "SBATCH_", "SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 _UNSET = ("(null)", "N/A")
