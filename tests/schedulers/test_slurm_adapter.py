@@ -38,6 +38,7 @@ def only(row, **changes):
         ("COMPLETING", "110", JobState.ENDED),
         ("COMPLETING", "90", JobState.PENDING),  # requeued
         ("REQUEUE_HOLD", "110", JobState.PENDING),
+        ("EXPEDITING", "110", JobState.PENDING),
         ("SUSPENDED", "110", JobState.SUSPENDED),
         ("SOME_LATER_STATE", "110", JobState.RUNNING),
     ],

@@ -37,7 +37,9 @@ _ENDED = frozenset(
         "TIMEOUT",
     ]
 )
-_WAITING = frozenset(["PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"])
+_WAITING = frozenset(
+    ["EXPEDITING", "PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"]
+)
 _NOT_ELIGIBLE = ("JobHeld", "Dependency", "BeginTime", "JobArrayTaskLimit")
 
 log = structlog.get_logger()
