@@ -35,6 +35,12 @@ def test_each_node_on_a_host_sees_its_own_v2_jobs(folder):
     assert list(scan(folder, "n11")) == ["2"]
 
 
+def test_jobs_are_found_in_the_slice_that_the_site_names(folder):
+    FakeJob(folder, "job_1", "0-1")
+    (folder / "system.slice").rename(folder / "batch.slice")
+    assert scan(folder)["1"].cpus() == {0, 1}
+
+
 @pytest.mark.parametrize("base", ["slurm", "slurm_n1"])
 def test_cgroup_v1(folder, base):
     job = f"{base}/uid_1000/job_42"

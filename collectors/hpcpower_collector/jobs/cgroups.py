@@ -86,9 +86,10 @@ class Cgroups:
         self._root = str(root)
         self._proc_root = proc_root
         # Builds that allow several slurmd on a host, as Debian's does, put the node's name in the path.
-        self._candidates = [
+        self._scopes = f"{node}_slurmstepd.scope", "slurmstepd.scope"
+        self._usual_places = [
             candidate
-            for scope, slurm in ((f"{node}_slurmstepd.scope", f"slurm_{node}"), ("slurmstepd.scope", "slurm"))
+            for scope, slurm in zip(self._scopes, (f"slurm_{node}", "slurm"), strict=True)
             for candidate in (("", f"system.slice/{scope}"), *((name, slurm) for name in _V1_CONTROLLERS))
         ] + [(name, _PBS_BASE) for name in ("cpuacct", "cpuset", "memory")]
         self._known: dict[str, tuple[str, JobCgroup]] = {}
@@ -109,8 +110,15 @@ class Cgroups:
         text = text.replace("\n", "/") + "/"
         return next((job_id for path, (job_id, _) in self._known.items() if f":/{path}/" in text), None)
 
+    def _places(self) -> Iterator[tuple[str, str]]:
+        yield from self._usual_places
+        # From 25.11, CgroupSlice in cgroup.conf can name another slice.
+        for name in names_in(self._root):
+            if name.endswith(".slice"):
+                yield from (("", f"{name}/{scope}") for scope in self._scopes)
+
     def _paths(self) -> tuple[str, list[str]]:
-        for controller, base in self._candidates:
+        for controller, base in self._places():
             top = f"{self._root}/{controller}" if controller else self._root
             if names := names_in(f"{top}/{base}"):
                 self.hierarchy = f"{top}/{base}"
