@@ -103,11 +103,12 @@ def test_gpu_numbers_follow_the_sites_order(node, order, owners):
     assert {gpu.uuid: gpu.job_id for gpu in node.report().gpus} == dict(zip(node.gpus.uuids, owners, strict=True))
 
 
-def test_a_process_on_a_gpu_outranks_the_prologs_number(node):
+@pytest.mark.parametrize("context", range(3), ids=["compute", "mps", "graphics"])
+def test_a_process_on_a_gpu_outranks_the_prologs_number(node, context):
     node.add_job(1, "0", gpus="0")
     node.add_job(2, "1")
     write(node.folder / "proc/77", {"cgroup": "0::/system.slice/slurmstepd.scope/job_2/step_0/user/task_0"})
-    node.gpus.cards[0].pid = 77
+    node.gpus.cards[0].pid, node.gpus.cards[0].context = 77, context
     node.start().run(10)
     assert [gpu.job_id for gpu in node.report().gpus] == ["2", ""]
 

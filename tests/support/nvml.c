@@ -14,7 +14,7 @@ typedef struct {
     char uuid[48], name[48];
     uint64_t energy_mj, throttle_reasons;
     uint32_t power_mw, util_pct, limit_mw, min_limit_mw, max_limit_mw, minor, slices, pid;
-    uint32_t lost, no_counter, refuses_limits, ignores_limits;
+    uint32_t lost, no_counter, refuses_limits, ignores_limits, context;
 } card;
 typedef struct { uint32_t pid; uint64_t memory; uint32_t gpu_instance, compute_instance; } process;
 
@@ -83,9 +83,14 @@ int nvmlDeviceSetPowerManagementLimit(card *c, unsigned limit) {
     return OK;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(card *c, unsigned *count, process *out) {
-    *count = c->pid > 0;
-    if (c->pid && !out) return TOO_SMALL;
-    if (c->pid) out->pid = c->pid;
-    return OK;
-}
+#define PROCESSES(function, kind) \
+    int function(card *c, unsigned *count, process *out) { \
+        *count = c->pid && c->context == kind; \
+        if (*count && !out) return TOO_SMALL; \
+        if (*count) out->pid = c->pid; \
+        return OK; \
+    }
+
+PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3, 0)
+PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v3, 1)
+PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3, 2)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 _COUNTS = (
     *("power_mw", "util_pct", "limit_mw", "min_limit_mw", "max_limit_mw", "minor", "slices", "pid"),
-    *("lost", "no_counter", "refuses_limits", "ignores_limits"),
+    *("lost", "no_counter", "refuses_limits", "ignores_limits", "context"),
 )
 
 

@@ -12,6 +12,12 @@ from hpcpower_collector.system import Clock
 
 _AT_POWER_LIMIT = 0x04
 _SLOWED = 0x08 | 0x20 | 0x40 | 0x80  # by hardware, heat (two kinds) or the power brake
+# NVML has a list for each kind of context.
+_PROCESS_LISTS = (
+    pynvml.nvmlDeviceGetComputeRunningProcesses,
+    pynvml.nvmlDeviceGetMPSComputeRunningProcesses,
+    pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+)
 
 
 def start_nvml() -> None:
@@ -50,8 +56,7 @@ class _Card:
         self._pids: tuple[int, ...] = ()
 
     def refresh_users(self) -> None:
-        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handle) or ()
-        self._pids = tuple(process.pid for process in processes)
+        self._pids = tuple(process.pid for query in _PROCESS_LISTS for process in _ask(query, self._handle) or ())
         in_mig_mode = (_ask(pynvml.nvmlDeviceGetMigMode, self._handle) or (0,))[0]
         count = _ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, self._handle) if in_mig_mode else 0
         slices = (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, self._handle, n) for n in range(count or 0))
