@@ -41,7 +41,7 @@ class Config:
     sensors: tuple[str, ...] = SENSOR_NAMES
     rest_of_node_w: float | None = None
     cpus: int | None = None
-    gpu_order: str = "minor"
+    gpu_order: str = ""
     ipmi_options: tuple[str, ...] = ()
     ipmi_sensor: str = ""
     ipmi_period_s: float = 5.0
@@ -66,7 +66,7 @@ class Config:
             raise CollectorError(f"node is {self.node!r}; give this node's NodeName from slurm.conf")
         if unknown := sorted(set(self.sensors) - set(SENSOR_NAMES)):
             raise CollectorError(f"sensors has {unknown[0]!r}; choose from {', '.join(SENSOR_NAMES)}")
-        if self.gpu_order not in ("pci", "minor"):
+        if self.gpu_order not in ("", "pci", "minor"):
             raise CollectorError(f'gpu_order is {self.gpu_order!r}; it must be "pci" or "minor"')
         self._check_daemons()
 

@@ -95,10 +95,18 @@ def test_a_job_is_not_charged_for_the_time_before_it(node):
     assert [(sample.interval_s, sample.node_w) for sample in node.daemon.samples] == [(7, 240), (1, 580)]
 
 
-@pytest.mark.parametrize(("order", "owners"), [("minor", ["1", ""]), ("pci", ["", "1"])])
-def test_gpu_numbers_follow_the_sites_order(node, order, owners):
+@pytest.mark.parametrize(
+    ("settings", "numbers", "owners"),
+    [
+        ({"gpu_order": "minor"}, "1", ["1", ""]),
+        ({"gpu_order": "pci"}, "1", ["", "1"]),
+        ({}, "1", ["", ""]),
+        ({}, "0,1", ["1", "1"]),
+    ],
+)
+def test_gpu_numbers_follow_the_sites_order_and_none_is_guessed(node, settings, numbers, owners):
     node.gpus.cards[0].minor, node.gpus.cards[1].minor = 1, 0
-    node.start(gpu_order=order).add_job(1, "0", gpus="1")
+    node.start(**settings).add_job(1, "0", gpus=numbers)
     node.run(1)
     assert {gpu.uuid: gpu.job_id for gpu in node.report().gpus} == dict(zip(node.gpus.uuids, owners, strict=True))
 

@@ -49,9 +49,14 @@ def named_gpus(jobs: Sequence[Job], gpus: Mapping[str, Gpu]) -> dict[str, dict[s
     """By the prolog's word: for each GPU, the part of it that each job was given."""
     units = [(name, uuid, 1 / (len(gpu.slices) or 1)) for uuid, gpu in gpus.items() for name in gpu.slices or (uuid,)]
     by_name = {key: unit[1:] for number, unit in enumerate(units) for key in (str(number), unit[0])}
+    numbered = all(gpu.numbered for gpu in gpus.values())
     holders: dict[str, dict[str, float]] = defaultdict(dict)
     for job in jobs:
-        for name in set(job.notice.gpus if job.notice else ()) & by_name.keys():
+        names = set(job.notice.gpus if job.notice else ()) & by_name.keys()
+        # In an unknown order, numbers tell something only when the job has them all.
+        if not numbered and len(names) < len(units):
+            names = {name for name in names if not name.isdecimal()}
+        for name in names:
             uuid, part = by_name[name]
             holders[uuid][job.id] = holders[uuid].get(job.id, 0) + part
     return holders

@@ -24,6 +24,7 @@ class Gpu(NamedTuple):
     slices: tuple[str, ...] = ()  # MIG devices, which Slurm hands out in place of the card
     pids: tuple[int, ...] = ()
     includes_cpu: bool = False
+    numbered: bool = True  # its place among the GPUs is known to be Slurm's number for it
 
 
 class Reading(NamedTuple):

@@ -8,7 +8,7 @@ import pynvml
 from hpcpower_collector.config import Config
 from hpcpower_collector.errors import AbsentError, CollectorError
 from hpcpower_collector.sensors.base import EnergyCounter, Gpu, Part, Reading, checked
-from hpcpower_collector.system import Clock
+from hpcpower_collector.system import Clock, log
 
 _AT_POWER_LIMIT = 0x04
 _SLOWED = 0x08 | 0x20 | 0x40 | 0x80  # by hardware, heat (two kinds) or the power brake
@@ -62,8 +62,8 @@ class _Card:
         slices = (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, self._handle, n) for n in range(count or 0))
         self._slices = tuple(_ask(pynvml.nvmlDeviceGetUUID, piece) or "" for piece in slices if piece)
 
-    def read(self, clock: Clock) -> Reading:
-        gpu = self._status()
+    def read(self, clock: Clock, numbered: bool) -> Reading:
+        gpu = self._status()._replace(numbered=numbered)
         if self._use_counter and (energy_mj := _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._handle)):
             reading = self._counter.update(energy_mj / 1e3, clock(), gpu)
             if reading.power_w is not None:
@@ -100,15 +100,20 @@ class Nvml:
         if not self._cards:
             self.close()
             raise AbsentError("NVML finds no GPU")
+        # Slurm counts in NVML's order, which is the PCI bus's, with AutoDetect=nvml, and by device file otherwise.
+        by_minor = sorted(self._cards, key=lambda card: card.minor)
+        self._numbered = bool(config.gpu_order) or by_minor == self._cards
+        if not self._numbered:
+            log.warning("the GPUs' device files are not in PCI order; set gpu_order so that Slurm's numbers are used")
         if config.gpu_order == "minor":
-            self._cards.sort(key=lambda card: card.minor)
+            self._cards = by_minor
 
     def read(self) -> list[Reading]:
         if self._clock() >= self._refresh_at_s:
             self._refresh_at_s = self._clock() + self._interval_s
             for card in self._cards:
                 card.refresh_users()
-        return [card.read(self._clock) for card in self._cards]
+        return [card.read(self._clock, self._numbered) for card in self._cards]
 
     def close(self) -> None:
         _ask(pynvml.nvmlShutdown)
