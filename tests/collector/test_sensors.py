@@ -132,6 +132,13 @@ def test_the_acpi_code_for_unknown_falls_back_to_components(node):
     assert (node.report().node_w, node.report().scope) == (240, pb.POWER_SCOPE_COMPONENTS)
 
 
+@pytest.mark.parametrize(("mean_ms", "node_w"), [(1000, 400), (300_000, 240)])
+def test_an_acpi_meter_that_averages_over_minutes_is_not_used(node, mean_ms, node_w):
+    write(acpi_meter(node.sysfs.root, 400), {"power1_average_interval": mean_ms})
+    node.start().run(10)
+    assert node.report().node_w == node_w
+
+
 def test_the_rest_of_the_node_is_added_to_components_only(node):
     node.start(rest_of_node_w=100).run(10)
     assert (node.report().node_w, node.report().scope) == (340, pb.POWER_SCOPE_NODE)

@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 
 from hpcpower_collector.config import Config
-from hpcpower_collector.errors import AbsentError
+from hpcpower_collector.errors import AbsentError, CollectorError
 from hpcpower_collector.sensors.base import Gpu, Part, Reading, checked
 from hpcpower_collector.system import Clock, number_or_none, read_text, text_or_empty
 
 _GRACE_RAIL = re.compile(r"(\w+) Power Socket (\d+)")
 _TWO_DIE_CARDS = ("0x7408", "0x740c")  # MI250X and MI250
 _APUS = ("0x74a0",)  # MI300A
+_LONGEST_MEAN_S = 60  # a longer one charges a job with the draw of the job before it
 
 
 def _chips(sysfs_root: Path, name: str) -> list[Path]:
@@ -37,6 +38,12 @@ class AcpiMeter:
         if not chips or any(_GRACE_RAIL.search(text_or_empty(chip / "power1_oem_info")) for chip in chips):
             raise AbsentError(f"no whole-node power_meter in {config.sysfs_root}/class/hwmon")
         self._chip = chips[0]
+        mean_s = number_or_none(self._chip / "power1_average_interval", 1e-3) or 0
+        if mean_s > _LONGEST_MEAN_S:
+            raise CollectorError(
+                f"the meter averages over {mean_s:g} s, too long to tell jobs apart; "
+                f"lower {self._chip}/power1_average_interval, or take acpi out of sensors"
+            )
 
     def read(self) -> list[Reading]:
         return [_read_power(Part.NODE, "power_meter", self._chip)]
