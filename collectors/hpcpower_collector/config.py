@@ -68,6 +68,8 @@ class Config:
             raise CollectorError(f"sensors has {unknown[0]!r}; choose from {', '.join(SENSOR_NAMES)}")
         if self.gpu_order not in ("", "pci", "minor"):
             raise CollectorError(f'gpu_order is {self.gpu_order!r}; it must be "pci" or "minor"')
+        if any(option.startswith("-P") for option in self.ipmi_options):
+            raise CollectorError("ipmi_options has -P, which the node's users could read with ps; use -f FILE")
         self._check_daemons()
 
     def _check_daemons(self) -> None:

@@ -69,8 +69,7 @@ def _show_config(config: Config, as_json: bool) -> int:
     settings = dataclasses.asdict(config)
     options = config.ipmi_options
     settings["ipmi_options"] = [
-        "-P***" if option.startswith("-P") and option != "-P" else "***" if before in ("-P", "-k", "-y") else option
-        for before, option in zip(("", *options), options, strict=False)
+        "***" if before in ("-k", "-y") else option for before, option in zip(("", *options), options, strict=False)
     ]
     lines = (f"{key} = {json.dumps(value, default=str)}" for key, value in settings.items() if value is not None)
     print(json.dumps(settings, default=str) if as_json else "\n".join(lines))

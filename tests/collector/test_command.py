@@ -28,6 +28,8 @@ from support.sysfs import FakeJob, acpi_meter
         ("daemons = ['head:7000']", "set ca_file"),
         ("cert_file = 'a.pem'", "go together"),
         ("sensors = ['redfish']", "choose from"),
+        ("ipmi_options = ['-P', 'pw']", "use -f FILE"),
+        ("ipmi_options = ['-Ppw']", "use -f FILE"),
         ("node = '../etc'", "NodeName"),
         ("node = ", "line 1"),
     ],
@@ -38,11 +40,11 @@ def test_a_bad_setting_is_named(tmp_path, capsys, text, message):
     assert message in capsys.readouterr().err
 
 
-def test_the_shown_settings_load_again_and_hide_passwords(tmp_path, capsys):
-    (tmp_path / "c.toml").write_bytes(b'\xef\xbb\xbfstate_dir = "state"\r\nipmi_options = ["-P", "pw", "-Ppw"]\r\n')
+def test_the_shown_settings_load_again_and_hide_keys(tmp_path, capsys):
+    (tmp_path / "c.toml").write_bytes(b'\xef\xbb\xbfstate_dir = "state"\r\nipmi_options = ["-k", "key"]\r\n')
     assert main(["config", "--config", str(tmp_path / "c.toml"), "--node", "n7"]) == 0
     (tmp_path / "shown.toml").write_text(capsys.readouterr().out)
-    expected = Config(node="n7", state_dir=tmp_path / "state", ipmi_options=("-P", "***", "-P***"))
+    expected = Config(node="n7", state_dir=tmp_path / "state", ipmi_options=("-k", "***"))
     assert load_config(tmp_path / "shown.toml") == expected
 
 

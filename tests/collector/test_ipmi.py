@@ -70,10 +70,10 @@ def test_one_supply_is_not_taken_for_the_node(local_bmc):
     assert local_bmc(script, ipmi_sensor="PS1 Input Power").read()[0].power_w == 150
 
 
-def test_a_hung_program_is_killed_and_its_password_is_not_shown(local_bmc):
+def test_a_hung_program_is_killed_and_its_key_is_not_shown(local_bmc):
     before = psutil.Process().children()
     with pytest.raises(CollectorError, match="did not answer") as raised:
-        local_bmc("exec sleep 600", ipmi_timeout_s=0.1, ipmi_options=("-P", "hunter2"))
+        local_bmc("exec sleep 600", ipmi_timeout_s=0.1, ipmi_options=("-k", "hunter2"))
     assert "hunter2" not in str(raised.value)
     assert psutil.Process().children() == before
 
@@ -123,8 +123,21 @@ sensor_add 0x20 0 1 0x0b 0x01 poll 50 file "{folder}/tens"
 sensor_set_event_support 0x20 0 1 enable scanning per-state {" ".join(["0" * 15] * 4)}
 main_sdr_add 0x20 {watts_record("Pwr Consumption")}
 mc_enable 0x20"""
-    write(folder, {"lan.conf": lan, "sim.emu": emulation, "tens": 30})
-    options = ("-I", "lanplus", "-C", "3", "-H", "127.0.0.1", "-p", str(port), "-U", "reader", "-P", "secret")
+    write(folder, {"lan.conf": lan, "sim.emu": emulation, "tens": 30, "password": "secret"})
+    options = (
+        "-I",
+        "lanplus",
+        "-C",
+        "3",
+        "-H",
+        "127.0.0.1",
+        "-p",
+        str(port),
+        "-U",
+        "reader",
+        "-f",
+        f"{folder}/password",
+    )
     command = ["ipmi_sim", "-c", "lan.conf", "-f", "sim.emu", "-s", ".", "-n"]
     with subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL) as simulator:
         try:

@@ -73,7 +73,7 @@ class Ipmi:
         return sensors[self._sensor]
 
     def _run(self, *command: str) -> str:
-        # Messages name the program alone, since its options may hold a password.
+        # Messages name the program alone, since its options may hold a key.
         try:
             done = subprocess.run(
                 command,
