@@ -95,19 +95,28 @@ def test_a_job_is_not_charged_for_the_time_before_it(node):
     assert [(sample.interval_s, sample.node_w) for sample in node.daemon.samples] == [(7, 240), (1, 580)]
 
 
-@pytest.mark.parametrize(("order", "owners"), [("minor", ["1", ""]), ("pci", ["", "1"])])
-def test_gpu_numbers_follow_the_sites_order(node, order, owners):
+@pytest.mark.parametrize(
+    ("settings", "numbers", "owners"),
+    [
+        ({"gpu_order": "minor"}, "1", ["1", ""]),
+        ({"gpu_order": "pci"}, "1", ["", "1"]),
+        ({}, "1", ["", ""]),
+        ({}, "0,1", ["1", "1"]),
+    ],
+)
+def test_gpu_numbers_follow_the_sites_order_and_none_is_guessed(node, settings, numbers, owners):
     node.gpus.cards[0].minor, node.gpus.cards[1].minor = 1, 0
-    node.start(gpu_order=order).add_job(1, "0", gpus="1")
+    node.start(**settings).add_job(1, "0", gpus=numbers)
     node.run(1)
     assert {gpu.uuid: gpu.job_id for gpu in node.report().gpus} == dict(zip(node.gpus.uuids, owners, strict=True))
 
 
-def test_a_process_on_a_gpu_outranks_the_prologs_number(node):
+@pytest.mark.parametrize("context", range(3), ids=["compute", "mps", "graphics"])
+def test_a_process_on_a_gpu_outranks_the_prologs_number(node, context):
     node.add_job(1, "0", gpus="0")
     node.add_job(2, "1")
     write(node.folder / "proc/77", {"cgroup": "0::/system.slice/slurmstepd.scope/job_2/step_0/user/task_0"})
-    node.gpus.cards[0].pid = 77
+    node.gpus.cards[0].pid, node.gpus.cards[0].context = 77, context
     node.start().run(10)
     assert [gpu.job_id for gpu in node.report().gpus] == ["2", ""]
 
