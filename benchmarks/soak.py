@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import random
 import shutil
 import sys
@@ -19,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 import numpy as np
 import psutil
@@ -157,8 +159,8 @@ class Soak:
     def run(self) -> dict[str, object]:
         self.set_budget(BUDGET_W)
         with self.threads(self.ended, self.draw_power, self.watch):
-            with self.threads(self.over, self.submit, self.break_things, self.cut_power):
-                self.over.wait()
+            with self.threads(self.over, self.submit, self.cut_power):
+                self.break_things()  # here, since a restarted slurmctld ends with the thread that started it
             self.say("draining")
             self.users.leave()
             waited_s, fewest = 0, math.inf

@@ -158,7 +158,7 @@ class Live:
         core = self._core
         with self.turn:
             if core.store.database.shared:
-                with core.attempt("shared store"):
+                with core.attempt("submissions"):
                     self.keep_submissions()
                 with core.attempt("shared store"):
                     self._take_role()

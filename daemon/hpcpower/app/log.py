@@ -8,6 +8,8 @@ import structlog
 
 def set_up_logging(level: str, process: str) -> None:
     """One line an event, with every value quoted, so that a job's name cannot pose as an event."""
+    # It would repeat, unquoted, each error of a full disk that we report once.
+    logging.getLogger("psycopg").setLevel(logging.ERROR)
     structlog.configure(
         processors=[
             structlog.processors.add_log_level,

@@ -1,18 +1,18 @@
 """The default: persistence, matching, trees and one shared network, weighed by their recent errors."""
 
-import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hpcpower.forecast.running.features import HISTORY, Features, features
+from hpcpower.forecast.running.features import HISTORY, Features, features, returns
 from hpcpower.forecast.running.ledger import Batch, Ledger
-from hpcpower.forecast.running.matching import NOISE, match
+from hpcpower.forecast.running.matching import match
 from hpcpower.forecast.running.method import Method
 from hpcpower.forecast.running.peers import Peers
 from hpcpower.forecast.running.tracks import Track, recent, windows
+from hpcpower.forecast.running.weights import COLUMNS, Weights
 from hpcpower.learning import neural
 from hpcpower.learning.forest import Array
 from hpcpower.learning.lead_trees import LeadTrees
@@ -27,40 +27,12 @@ KEPT_ROWS, FITTED_ROWS, FEWEST_ROWS = 200_000, 50_000, 500
 ROWS_SHOWN = 400_000  # to the network, over all its epochs
 # An earlier run of the same request is heeded while it is this close to the job, as a share of its watts.
 TWIN_DISTANCE = 0.1
-# Errors fade by half in this many steps, but never in fewer outcomes.
-HALF_LIFE_STEPS, HALF_LIFE_OUTCOMES = 4, 200
-SHRINK = 0.1
-_WEIGHED = 4
 
 
 class _Seen(NamedTuple):
     features: Features
     tracks: Sequence[Track]
     steps: Array
-
-
-class Weights:
-    """Least absolute error over recent outcomes, by reweighted least squares, drawn towards the first column alone."""
-
-    def __init__(self, step_s: int) -> None:
-        self._step_s, self._time_s = step_s, -math.inf
-        self._gram, self._moment = np.zeros((_WEIGHED, _WEIGHED)), np.zeros(_WEIGHED)
-        self.values = self._prior = np.eye(_WEIGHED)[0]
-
-    def learn(self, said: Array, batch: Batch) -> None:
-        """`said` is (jobs, leads, 1 + columns): the watts at the origin, and the changes proposed from there."""
-        jobs, leads = np.nonzero(~np.isnan(said[..., 0]))
-        if not len(jobs):
-            return
-        from_w, columns = said[jobs, leads, 0], said[jobs, leads, 1:].astype(float)
-        change_w = batch.last_w[jobs] - from_w
-        trust = 1 / (np.abs(change_w - columns @ self.values) + NOISE * from_w)
-        elapsed = max(batch.now_s - self._time_s, 0) / self._step_s
-        kept, self._time_s = 0.5 ** min(elapsed / HALF_LIFE_STEPS, len(said) / HALF_LIFE_OUTCOMES), batch.now_s
-        self._gram = kept * self._gram + (columns.T * trust) @ columns
-        self._moment = kept * self._moment + (columns.T * trust) @ change_w
-        pull = SHRINK * self._gram.diagonal() + from_w.mean()
-        self.values = np.linalg.solve(self._gram + np.diag(pull), self._moment + pull * self._prior)
 
 
 class Ensemble(Method):
@@ -70,7 +42,7 @@ class Ensemble(Method):
         super().__init__(leads)
         self._use_network, self._keep_examples = network and neural.torch_installed(), keep_examples
         self._peers, self._weights = Peers(step_s), Weights(step_s)
-        self._ledger = Ledger(leads, 1 + _WEIGHED)
+        self._ledger = Ledger(leads, 1 + COLUMNS)
         self._trees: LeadTrees | None = None
         self._network: Shared | None = None
         self._seen: deque[_Seen] = deque()
@@ -102,10 +74,12 @@ class Ensemble(Method):
         second_w = neural.infer(network, shown[:3]) * last_w if network else matched_w
         # The median of the two and persistence: a change is forecast only as far as both agree on it.
         agreed_w = np.clip(0, np.minimum(first_w, second_w), np.maximum(first_w, second_w))
-        columns = np.stack([agreed_w, first_w - agreed_w, second_w - agreed_w, matched_w - agreed_w], axis=2)
-        self._weights.learn(self._ledger.due(batch), batch)
+        proposed_w = np.stack([agreed_w, first_w - agreed_w, second_w - agreed_w, matched_w - agreed_w], axis=2)
+        returns_w = np.repeat((returns(shown) * last_w)[:, None], self.leads, axis=1)
+        columns = np.dstack([proposed_w, returns_w])
+        weights = self._weights.learn(self._ledger.due(batch), batch, self._peers.fits(batch.tracks))
         self._ledger.record(batch, np.dstack([np.broadcast_to(last_w, agreed_w.shape), columns]))
-        node_w = np.maximum(last_w + columns @ self._weights.values, 0)
+        node_w = np.maximum(last_w + (columns @ weights[..., None])[..., 0], 0)
 
         heeded = np.array([track.twin for track in batch.tracks]) & (matches.latest.distance < TWIN_DISTANCE)
         return node_w, np.maximum(node_w, heeded[:, None] * (last_w + matches.latest.change_w))

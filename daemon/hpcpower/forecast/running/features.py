@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcpower.forecast.running.ledger import Batch
-from hpcpower.forecast.running.matching import NOISE, Matches
+from hpcpower.forecast.running.matching import Matches
+from hpcpower.forecast.running.tracks import NOISE
 from hpcpower.learning.forest import Array
 from hpcpower.learning.windows import filled
 
@@ -15,6 +16,7 @@ POINTED_LAGS = 12
 MEDIANS_OF = (3, 5, 9, 17, HISTORY)
 EXTREMES_OF = (6, HISTORY)
 JUMP = 0.05  # a share of the job's watts
+NOISE_SHARE = 0.03  # a smaller change is likely to be undone
 
 
 class Features(NamedTuple):
@@ -54,3 +56,9 @@ def features(batch: Batch, past: Array, matches: Matches, peers_w: Array) -> Fea
     )
     levels = np.hstack([changes[:, -1 - POINTED_LAGS :], peers[:, :1], summary])
     return Features(rows.astype(np.float32), levels.astype(np.float32), paths.astype(np.float32), batch.last_w)
+
+
+def returns(shown: Features) -> Array:
+    """Levels that a job may go back to: its peers', and its own medians; two of these only as far as noise goes."""
+    peers, of_3, of_5, of_9, of_17 = shown.levels[:, POINTED_LAGS + 1 : POINTED_LAGS + 6].T
+    return np.column_stack([peers, of_3, of_9, *np.clip([of_5, of_17], -NOISE_SHARE, NOISE_SHARE)])

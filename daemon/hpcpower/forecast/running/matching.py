@@ -7,13 +7,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hpcpower.forecast.running.peers import KIN
-from hpcpower.forecast.running.tracks import Track, kin_windows
+from hpcpower.forecast.running.tracks import NOISE, Track, kin_windows
 from hpcpower.learning.forest import Array
 
 COMPARED = 8
 SHIFT = 4  # steps by which a run may be ahead of its kin, or behind
 # Distances are shares of the job's watts. A shift has a price, so that on a plateau the same age wins.
-NOISE = 0.004
 SHIFT_PRICE = 0.002
 FAR = 1.0
 SHARPNESS = 4

@@ -8,6 +8,7 @@ import numpy as np
 
 from hpcpower.domain.job import Request
 from hpcpower.forecast.running.tracks import Track
+from hpcpower.forecast.running.weights import Fit
 from hpcpower.learning.forest import Array
 from hpcpower.predict.traits import GroupKey, traits
 
@@ -18,10 +19,11 @@ MAX_GROUPS = 20_000
 class _Group:
     """Its sums fade by 1/e in a step."""
 
-    __slots__ = ("change", "finished", "heard", "level", "rough", "time_s")
+    __slots__ = ("change", "finished", "fit", "heard", "level", "rough", "time_s")
 
     def __init__(self) -> None:
         self.finished: deque[Track] = deque(maxlen=KIN)
+        self.fit: Fit | None = None
         self.time_s = -math.inf
         self.heard = self.level = self.change = self.rough = 0.0
 
@@ -49,6 +51,13 @@ class Peers:
         track.kin = list(dict.fromkeys(each for group in groups for each in reversed(group.finished)))[:KIN]
         track.twin = bool(groups[0].finished)
         self._running[track] = groups[2]
+
+    def fits(self, tracks: Sequence[Track]) -> list[Fit]:
+        found = []
+        for group in map(self._running.__getitem__, tracks):
+            group.fit = group.fit or Fit()
+            found.append(group.fit)
+        return found
 
     def left(self, track: Track) -> None:
         del self._running[track]

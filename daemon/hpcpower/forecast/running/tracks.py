@@ -11,6 +11,7 @@ from hpcpower.learning.forest import Array
 
 # A reading this share of a step early still closes it, since samplers jitter.
 EARLY = 0.25
+NOISE = 0.004  # of a reading, as a share of its watts
 MAX_STEPS_KEPT = 1_000_000
 _GAP = array("f", [math.nan])
 
