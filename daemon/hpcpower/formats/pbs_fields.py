@@ -27,6 +27,12 @@ def job_id(text: str) -> JobId:
     return JobId(server or "", f"{number}_{index}" if index else number)
 
 
+def whole(text: str) -> int:
+    if len(text) > 18 or not text.isdecimal():
+        raise ValueError(f"{text[:40]!r} is not a whole number of at most 18 digits")
+    return int(text)
+
+
 def megabytes(text: str) -> float:
     if not (found := _SIZE.fullmatch(text.lower() or "0")):
         raise ValueError(f"{text[:40]!r} is not an amount of memory")
@@ -55,7 +61,7 @@ def slots(exec_host: str) -> int:
 def _chunks(text: str) -> list[tuple[int, dict[str, str]]]:
     chunks = [chunk.split(":") for chunk in text.partition("#")[0].split("+") if chunk]
     return [
-        (int(words[0]) if words[0].isdecimal() else 1, dict(word.split("=", 1) for word in words if "=" in word))
+        (whole(words[0]) if words[0].isdecimal() else 1, dict(word.split("=", 1) for word in words if "=" in word))
         for words in chunks
     ]
 
@@ -66,15 +72,16 @@ def request(fields: Mapping[str, str], user: str, name: str, account: str, nodes
     def asked(resource: str) -> str:
         return fields.get(f"Resource_List.{resource}", "")
 
-    def total(resource: str, default: int = 0) -> int:
-        return sum(count * int(each.get(resource) or default) for count, each in chunks)
+    def total(resource: str, default: str = "0") -> int:
+        return sum(count * whole(each.get(resource) or default) for count, each in chunks)
 
     chunks = _chunks(asked("select") or asked("nodes"))
     if asked("select"):
-        cpus, gpus = int(asked("ncpus") or total("ncpus", 1)), int(asked("ngpus") or total("ngpus"))
+        cpus = whole(asked("ncpus")) if asked("ncpus") else total("ncpus", "1")
+        gpus = whole(asked("ngpus")) if asked("ngpus") else total("ngpus")
     else:  # Torque
-        cpus = total("ppn", 1) or int(asked("procs") or asked("ncpus") or slots(fields.get("exec_host", "")))
-        gpus = total("gpus") or int(asked("gpus") or asked("ngpus") or 0)
+        cpus = total("ppn", "1") or whole(asked("procs") or asked("ncpus") or "0") or slots(fields.get("exec_host", ""))
+        gpus = total("gpus") or whole(asked("gpus") or asked("ngpus") or "0")
     project = fields.get("project", _NO_PROJECT)
     return normalise_request(
         user=user,

@@ -16,6 +16,8 @@ NOTE_RESOURCE = "hpcpower_note"
 J_PER_KWH = 3.6e6
 # The node hook's last figure is up to a period old; a mean over less of the run than this is no label.
 MIN_COVERAGE = 0.8
+# A quote that is never closed costs a search to the end of the record.
+MAX_QUOTED_VALUES = 100
 
 # The stamp is local time, and is not used: the records have their own, in seconds.
 _RECORD = re.compile(r"\s*\d\d?/\d\d?/\d{4} [\d:.]+;(\w);([^;]*);(.*)")
@@ -41,6 +43,8 @@ def is_pbs_log(head: str, options: ReadOptions) -> bool:
 
 def _fields(text: str) -> dict[str, str]:
     """Users choose the text of some values, so each key counts only in the part of the record where PBS writes it."""
+    if text.count('="') + text.count("='") > MAX_QUOTED_VALUES:
+        raise BadRowError(f"over {MAX_QUOTED_VALUES} quoted values")
     times = list(_TIMES.finditer(text))
     if len(times) != 1 or len(ends := list(_END.finditer(text))) > 1:
         raise BadRowError("damaged or ambiguous record")
@@ -71,9 +75,9 @@ def read_record(line: str, kinds: str = "ER") -> LoggedRun | None:
     fields, job_id = _fields(text), pbs_fields.job_id(logged_id)
     if kind == "R" and fields.get("session") == "0" and fields.get("Exit_status") in ("-1", "-2", "-3"):
         return None  # a launch that failed, and is tried again
-    start_s = int(fields.get("start", 0)) or None
-    end_s = start_s if kind == "S" else int(fields.get("end", 0)) or None
-    submit_s, start_s, end_s = run_times(int(fields["ctime"]), start_s, end_s)
+    start_s = pbs_fields.whole(fields.get("start", "0")) or None
+    end_s = start_s if kind == "S" else pbs_fields.whole(fields.get("end", "0")) or None
+    submit_s, start_s, end_s = run_times(pbs_fields.whole(fields.get("ctime", "")), start_s, end_s)
     nodes = pbs_fields.hosts(fields.get("exec_host", ""))
     user, name, account = (fields.get(key, "") for key in ("user", "jobname", "account"))
     attempt = min(max(int(fields.get("run_count") or fields.get("start_count") or 1) - 1, 0), 10**6)
