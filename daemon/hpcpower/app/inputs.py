@@ -1,5 +1,6 @@
 """Administrators' and users' small files: a batch script, and a table of budget windows."""
 
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -85,7 +86,7 @@ def read_windows(path: Path, timezone: str, day_first: bool | None) -> list[Wind
         if len(amounts) != 1:
             raise InputError(f"{path}, line {line}: give the power in one column named watts, kw or mw")
         end_s = row["end"] or next_s
-        if not end_s or end_s <= row["start"] or amounts[0] < 0:
+        if not end_s or end_s <= row["start"] or not 0 <= amounts[0] < math.inf:
             raise InputError(f"{path}, line {line}: a window needs an end after its start, and watts of 0 or more")
         windows.append(Window(start_s=row["start"], end_s=end_s, watts=amounts[0]))
     return windows

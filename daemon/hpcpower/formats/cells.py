@@ -25,6 +25,7 @@ Survey = Callable[[], Iterable[Cell]]
 MISSING = {"", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "(null)", "\\n", "none"}  # noqa: RUF001
 MISSING |= {"unknown", "unlimited", "infinite", "partition_limit"}
 LAST_TIME_S = 7_258_118_400  # the year 2200
+MAX_DURATION_CHARS = 100
 
 _GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -42,7 +43,7 @@ _NUMERIC_DATE = re.compile(r"(\d{1,4})([-/.]) ?(\d{1,2})\2 ?(\d{1,4})\.?")
 _WEEKDAY = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\bat\b|(?<=\d)(st|nd|rd|th)\b")
 _NAMED_DATES = [f"{order} {year}" for year in ("%Y", "%y") for order in ("%d %b", "%b %d", "%d %B", "%B %d")]
 # Spreadsheets count days from the end of 1899; these are the years 1970 to 2100.
-_SERIAL_DAYS = (25569, 73051)
+SERIAL_DAYS = (25569, 73051)
 
 
 class AmbiguousError(InputError):
@@ -132,6 +133,8 @@ class Numbers:
             return cell.total_seconds()
         if isinstance(cell, str):
             spelling = cell.strip().lower()
+            if len(spelling) > MAX_DURATION_CHARS:
+                raise ValueError(f"{cell[:40]!r} is over {MAX_DURATION_CHARS} characters, too long for a duration")
             if "day" in spelling and (found := _DAYS_AND_CLOCK.fullmatch(spelling)):
                 spelling = f"{found[1]}-{found[2]}"
             if ":" in spelling or re.fullmatch(r"\d+-\d+", spelling):
@@ -228,7 +231,9 @@ class Times:
 
     def _from_small(self, value: float) -> int | None:
         sample = self._first_numbers
-        if value > 0 and sample and _SERIAL_DAYS[0] < min(sample) <= max(sample) < _SERIAL_DAYS[1]:
+        if value > 0 and sample and SERIAL_DAYS[0] < min(sample) <= max(sample) < SERIAL_DAYS[1]:
+            if value >= SERIAL_DAYS[1]:
+                raise ValueError(f"{value} is not a spreadsheet's day number, as the times above it are")
             return self._from_value(datetime(1899, 12, 30, tzinfo=self._zone) + timedelta(seconds=round(value * 86400)))
         counts_from_zero = bool(sample) and max(sample) <= 100_000_000
         if value > 0 and not counts_from_zero:

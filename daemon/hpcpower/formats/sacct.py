@@ -142,6 +142,8 @@ class _Parser:
         node_list = node_list.strip()
         start_s, end_s = None if node_list in _NO_NODES else self._time_s(start), self._time_s(end)
         elapsed_s, suspended_s = self._numbers.duration_s(elapsed) if elapsed else None, self._duration_s(suspended)
+        if min(elapsed_s or 0, suspended_s or 0) < 0:
+            raise BadRowError("negative duration")
         if start_s is not None and elapsed_s is not None:
             by_elapsed_s = start_s + int(min(elapsed_s + (suspended_s or 0), MAX_COUNT))
             # An hour's difference is a change of clocks, which times without an offset cannot show.

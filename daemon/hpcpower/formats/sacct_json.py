@@ -110,7 +110,7 @@ def _number(value: Any) -> int | None:
     """A plain number in 22.05, {set, infinite, number} later."""
     if isinstance(value, dict):
         value = value["number"] if value.get("set") and not value.get("infinite") else None
-    return None if value is None or int(value) < 0 or int(value) in (_NO_VAL, _NO_VAL + 1) else int(value)
+    return None if value is None or not 0 <= int(value) < 2**64 or int(value) in (_NO_VAL, _NO_VAL + 1) else int(value)
 
 
 def _time_s(value: Any) -> int | None:
@@ -138,7 +138,8 @@ def _job_id(job: dict[str, Any]) -> str:
 
 def _run(number: int, job: dict[str, Any]) -> Run:
     def text(name: str) -> str:
-        return str(job.get(name) or "")
+        # JSON can spell half a surrogate pair, which no store accepts.
+        return str(job.get(name) or "").encode(errors="replace").decode()
 
     time, tres, state = job["time"], job.get("tres") or {}, job["state"]["current"]
     asked, given = _tres(tres.get("requested")), _tres(tres.get("allocated"))

@@ -78,6 +78,8 @@ def read_directives(script: str) -> Ask:
                 break
             words += found
     fields = vars(_parser().parse_known_args(words)[0])
+    if [] in fields.values():  # what argparse makes of --mem=--
+        raise InputError("cannot read the script's #SBATCH lines: an option has -- for its value")
     fields["min_nodes"], fields["max_nodes"] = fields.pop("nodes", (0, 0))
     fields["gpus_per_node"] = max(fields.get("gpus_per_node", 0), fields.pop("gres_gpus", 0))
     # --exclusive=user still shares the node, with the user's own jobs.
