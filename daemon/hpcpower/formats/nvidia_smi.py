@@ -31,8 +31,8 @@ UNITS = {"power_w": ("w", "watts"), "util_pct": ("pct", "percent")}
 # The rows of one round follow each other within this time, and well within the time between rounds.
 ROUND_S, ROUND_SHARE = 0.2, 0.4
 
-_UNIT = re.compile(r"\s*(w|%)$", re.IGNORECASE)
-_STAMP = re.compile(r"\d[-/.]\d.*\d:\d\d")
+_UNIT = re.compile(r"[w%]$", re.IGNORECASE)
+_STAMP = re.compile(r"\d[-/.]\d.{0,40}\d:\d\d")
 _DEVICE = re.compile(r"GPU-[0-9a-f-]+|[0-9A-F]{4,8}:[0-9A-F]{2}:[0-9A-F]{2}\.\d")
 _NO_READING = re.compile(r"\[.*\]|not supported|err!", re.IGNORECASE)
 
@@ -45,7 +45,7 @@ def without_unit(cell: Cell) -> Cell:
     """None for the likes of [N/A] and [GPU is lost]."""
     if not isinstance(cell, str):
         return cell
-    return None if _NO_READING.fullmatch(cell.strip()) else _UNIT.sub("", cell.strip())
+    return None if _NO_READING.fullmatch(cell.strip()) else _UNIT.sub("", cell.strip()).rstrip()
 
 
 def is_data(cells: Sequence[str]) -> bool:

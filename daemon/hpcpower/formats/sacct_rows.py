@@ -18,7 +18,8 @@ MAX_FITTED_CHARS = 100_000
 _FREE_TEXT = "jobname comment admincomment systemcomment submitline workdir constraints extra stdin stdout stderr"
 _FREE_TEXT += " container wckey licenses reason"
 _LISTS = {
-    "reqtres alloctres": r"(?!(?:.*,)?([^=,]+)=.*,\1=)([^=,]+=[^=,]*(,[^=,]+=[^=,]*)*)?",  # no name twice
+    # No name twice; the search for one is quadratic, hence the bound.
+    "reqtres alloctres": r"(?!(?s:.){2000})(?!(?:.*,)?([^=,]+)=.*,\1=)([^=,]+=[^=,]*(,[^=,]+=[^=,]*)*)?",
     "nodelist": r"(None assigned|\(null\)|([\w.,\-]|\[[\d,\-]+\])*)",
     "partition reqgres allocgres flags": r"[^|\n;\t]*",
 }
@@ -179,6 +180,8 @@ class _Joiner:
             yield first, row
 
     def _continues(self, held: list[str], fields: list[str]) -> bool:
+        if sum(map(len, held)) > MAX_FITTED_CHARS:
+            return False
         if len(held) < self._width:
             if FREE_TEXT.isdisjoint(self._keys[: len(held)]):
                 return False

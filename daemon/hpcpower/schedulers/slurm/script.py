@@ -9,6 +9,10 @@ from hpcpower.domain.errors import InputError
 from hpcpower.domain.submission import Ask
 from hpcpower.formats.slurm_fields import amount, duration_s, gpu_count, memory_mb
 
+# The time that shlex and argparse take grows with the square of these.
+MAX_CHARS = 65_536
+MAX_WORDS = 1000
+
 
 class _Options(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -66,10 +70,13 @@ def _parser() -> _Options:
 def read_directives(script: str) -> Ask:
     """As sbatch does, stops at the first command. Of a heterogeneous job it reads the first component."""
     words: list[str] = []
+    chars = 0
     for number, line in enumerate(script.splitlines(), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             break
         if line.startswith("#SBATCH"):
+            if (chars := chars + len(line)) > MAX_CHARS:
+                raise InputError(f"the script's #SBATCH lines have over {MAX_CHARS:,} characters")
             try:
                 found = shlex.split(line.removeprefix("#SBATCH"), comments=True)
             except ValueError as error:
@@ -77,6 +84,8 @@ def read_directives(script: str) -> Ask:
             if found[:1] in (["hetjob"], ["packjob"]):
                 break
             words += found
+    if len(words) > MAX_WORDS:
+        raise InputError(f"the script's #SBATCH lines have over {MAX_WORDS:,} words")
     fields = vars(_parser().parse_known_args(words)[0])
     if [] in fields.values():  # what argparse makes of --mem=--
         raise InputError("cannot read the script's #SBATCH lines: an option has -- for its value")
