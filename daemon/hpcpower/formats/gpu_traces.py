@@ -23,6 +23,7 @@ from hpcpower.formats.table import Header, Table, TextTable, column_key, find_he
 
 FIELDS = tuple(nvidia_smi.NAMES)
 MAX_GPU_W = 5000.0
+MIN_STEP_S = 0.0009
 # Where no column names the runs, a pause of this many steps begins another.
 PAUSE_STEPS = 100
 _KNOWN = {column_key(name) for field in FIELDS for name in nvidia_smi.spellings(field)}
@@ -71,9 +72,16 @@ def read_traces(
             traces += [trace] if run else _between_pauses(trace)
     if not any(np.isfinite(trace.values).any() for trace in traces):
         raise InputError(f"{path} has no reading of power or utilisation.")
+    if any(map(_counts_days, traces)):
+        raise InputError(f"{path} has a spreadsheet's day numbers for times. Save them as dates with their seconds.")
     if len({trace.run for trace in traces}) < len(traces) and places["run"] is None:
         traces = [trace._replace(run=f"{trace.name}/{trace.run}") for trace in traces]
     return Traces(traces, notes)
+
+
+def _counts_days(trace: Trace) -> bool:
+    """Day numbers pass for seconds from the start, but for steps shorter than any GPU's sensor takes."""
+    return bool(cells.SERIAL_DAYS[0] < trace.times_us[0] / 1e6 < cells.SERIAL_DAYS[1] and trace.step_s < MIN_STEP_S)
 
 
 def _between_pauses(trace: Trace) -> list[Trace]:
