@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from hpcpower_proto.v1.submit_pb2 import Submission
 
 MAX_DIRECTIVE_BYTES = 2**20
 MAX_FIELD = 2**31 - 1
+MAX_WINDOW_ROWS = 50_000  # over a year of quarter hours
 
 
 def submission_of(script: Path | None, given: Mapping[str, Any]) -> Submission:
@@ -58,6 +59,7 @@ def _overridden(ask: Ask, given: Mapping[str, Any]) -> Ask:
 
 def read_windows(path: Path, timezone: str, day_first: bool | None) -> list[Window]:
     """A row without an end lasts until the next row's start, and the last as long as the one before it."""
+    from hpcpower.formats.files import MAX_SCHEDULE_BYTES
     from hpcpower.formats.options import ReadOptions
     from hpcpower.formats.table import Column, read_table
 
@@ -69,7 +71,10 @@ def read_windows(path: Path, timezone: str, day_first: bool | None) -> list[Wind
         "mw": Column("number", ("megawatts", "budget_mw", "power_mw", "limit_mw"), required=False),
     }
     options = ReadOptions(timezone=timezone, day_first=day_first)
-    rows = sorted(read_table(path, columns, options), key=lambda row: row[1]["start"])
+    rows = list(islice(read_table(path, columns, options, MAX_SCHEDULE_BYTES), MAX_WINDOW_ROWS + 1))
+    if len(rows) > MAX_WINDOW_ROWS:
+        raise InputError(f"{path} has over {MAX_WINDOW_ROWS:,} rows. Keep those of the coming months.")
+    rows.sort(key=lambda row: row[1]["start"])
     starts_s = [row["start"] for _, row in rows]
     ends_s = [*starts_s[1:], 2 * starts_s[-1] - starts_s[-2] if len(rows) > 1 else None]
     if not rows:

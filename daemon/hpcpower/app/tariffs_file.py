@@ -9,6 +9,7 @@ from typing import Any
 from hpcpower.domain.errors import InputError
 from hpcpower.domain.tariff import Rate, check_rate
 from hpcpower.formats import cells
+from hpcpower.formats.files import MAX_SCHEDULE_BYTES
 from hpcpower.formats.options import ReadOptions
 from hpcpower.formats.table import Column, read_table
 
@@ -27,7 +28,7 @@ _COLUMNS = {
 def read_rates(path: Path, timezone: str = "local", day_first: bool | None = None) -> list[Rate]:
     """Oldest first. A row without an end holds until the next one starts."""
     rows: dict[int, tuple[Rate, int | None, int]] = {}
-    for line, row in read_table(path, _COLUMNS, ReadOptions(timezone=timezone, day_first=day_first)):
+    for line, row in read_table(path, _COLUMNS, ReadOptions(timezone=timezone, day_first=day_first), MAX_SCHEDULE_BYTES):
         try:
             rate = _rate(row)
         except ValueError as error:

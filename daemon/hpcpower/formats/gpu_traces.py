@@ -17,7 +17,7 @@ from hpcpower.domain.errors import InputError
 from hpcpower.domain.job import clean_text
 from hpcpower.formats import cells, nvidia_smi
 from hpcpower.formats.cells import AmbiguousError, Cell, Numbers, Times
-from hpcpower.formats.files import InputFile
+from hpcpower.formats.files import MAX_SAMPLES_BYTES, InputFile
 from hpcpower.formats.options import DEFAULTS, ReadOptions
 from hpcpower.formats.table import Header, Table, TextTable, column_key, find_header, open_table
 
@@ -50,7 +50,7 @@ def read_traces(
     path: Path, options: ReadOptions = DEFAULTS, gpus: int | None = None, period_s: float | None = None
 ) -> Traces:
     """`gpus` take turns in rows that name none; `period_s` lies between the samples of a file without times."""
-    table, places, notes = _open(InputFile(path), options)
+    table, places, notes = _open(InputFile(path, MAX_SAMPLES_BYTES), options)
     if places["time"] is None and period_s is None:
         raise table.lacks("the time", "Add `timestamp` to --query-gpu, or give --period-s.")
     if places["time"] is None and places["gpu"] is None and gpus is None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, tzinfo
 from itertools import count, repeat
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -12,21 +11,26 @@ import pyarrow.parquet as pq
 
 from hpcpower.domain.errors import InputError
 from hpcpower.formats.cells import Cell
+from hpcpower.formats.files import InputFile
 from hpcpower.formats.table import OnBadRow, Table
 
 BATCH_ROWS = 8192
+# Repeated values take no room in the file, so each row counts as a short line of text would.
+MIN_ROW_BYTES = 32
 _TICKS_PER_S = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 class ParquetTable(Table):
     format = "parquet"
 
-    def __init__(self, path: Path, local: tzinfo | None) -> None:
-        self.path = path
+    def __init__(self, source: InputFile, local: tzinfo | None) -> None:
+        self.path = source.path
         self._local = local
         self._progress = 0.0
         with self._opened() as file:
             self.names = list(file.schema_arrow.names)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            source.check_size(sum(max(each.total_byte_size, each.num_rows * MIN_ROW_BYTES) for each in groups))
 
     @property
     def progress(self) -> float:
@@ -41,7 +45,7 @@ class ParquetTable(Table):
                 values = [repeat(None) if name is None else self._values(batch[name]) for name in names]
                 yield from zip(count(done + 1), zip(*values, strict=False))
                 done += batch.num_rows
-                self._progress = done / file.metadata.num_rows
+                self._progress = done / max(file.metadata.num_rows, done, 1)
 
     def _values(self, column: Any) -> Any:
         kind = column.type

@@ -95,13 +95,16 @@ class _Stream:
             try:
                 value, self._at = self._decode(self._buffer, self._at)
             except json.JSONDecodeError:
-                if len(self._buffer) - self._at > MAX_RECORD_CHARS or not self._refill():
+                if len(self._buffer) - self._at >= MAX_RECORD_CHARS:
+                    raise ValueError(f"a record is damaged or has over {MAX_RECORD_CHARS:,} characters") from None
+                if not self._refill():
                     raise
             else:
                 return value
 
     def _refill(self) -> bool:
-        more = self._text.read(max(CHUNK_CHARS, len(self._buffer) - self._at))
+        held = len(self._buffer) - self._at
+        more = self._text.read(max(CHUNK_CHARS, min(held, MAX_RECORD_CHARS - held)))
         self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
 

@@ -5,11 +5,11 @@ dump holds every job of that time, or the run left no room for another.
 """
 
 from array import array
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcpower.domain.errors import InputError
 from hpcpower.formats.slurm_fields import expand_nodes
 
 ALONE = ""
@@ -27,8 +27,32 @@ MIN_ID_DENSITY = 0.8
 MIN_USERS = 3
 MIN_NODE_CPUS = 16
 MAX_SHARED_WHOLE_NODES = 0.05
+MAX_CLUSTER_NODES = 1_000_000
+_MAX_KEPT_NAMES = 2_000_000
 
 Mask = NDArray[np.bool_]
+
+
+class _Expansions(dict[str, tuple[str, ...]]):
+    """The names in each node list. A few bytes can name a whole machine, so the bound is on names, not on lists."""
+
+    def __init__(self) -> None:
+        self._interned: dict[str, str] = {}
+        self._kept = 0
+
+    def __missing__(self, node_list: str) -> tuple[str, ...]:
+        try:
+            names = tuple({self._interned.setdefault(name, name) for name in expand_nodes(node_list)})
+        except ValueError:
+            names = ()
+        if len(self._interned) > MAX_CLUSTER_NODES:
+            raise InputError(f"The jobs of one cluster name over {MAX_CLUSTER_NODES:,} nodes. Check their node lists.")
+        if self._kept > _MAX_KEPT_NAMES:
+            self.clear()
+            self._kept = 0
+        self._kept += len(names) + 16  # an entry takes about the room of 16 names
+        self[node_list] = names
+        return names
 
 
 class Occupancy:
@@ -91,21 +115,11 @@ class Occupancy:
         node_lists = list(self._node_lists)
         shared, placed = bytearray(len(nodes)), bytearray(len(nodes))
         holders: dict[str, tuple[int, int]] = {}
-
-        free = (0, 0)
-        interned: dict[str, str] = {}
-
-        @lru_cache(maxsize=32768)
-        def names(index: int) -> tuple[str, ...]:
-            try:
-                return tuple({interned.setdefault(name, name) for name in expand_nodes(node_lists[index])})
-            except ValueError:
-                return ()
-
+        free, names = (0, 0), _Expansions()
         for chunk in np.array_split(by_start, len(by_start) // 65536 + 1):
             columns = (chunk.tolist(), start_s[chunk].tolist(), end_s[chunk].tolist(), nodes[chunk].tolist())
             for run, start, end, index in zip(*columns, strict=True):
-                hosts, this = names(index), (end, run)
+                hosts, this = names[node_lists[index]], (end, run)
                 placed[run] = bool(hosts)
                 for host in hosts:
                     until_s, holder = holders.get(host, free)

@@ -18,7 +18,7 @@ _DURATION = re.compile(r"(?:(\d{1,9})-)?(\d{1,12})(?::(\d{1,2}))?(?::(\d{1,2}))?
 _AMOUNT = re.compile(r"(\d{1,20}(?:\.\d+)?) ?([kmgtp]?)")
 _MEMORY = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgtp])(?:i?b)?|\?)?([nc]?)")
 _GPU = re.compile(r"(?:gres[/:])?gpu(?::(?!\d+k?$)([^:=]+))?(?:[:=](\d{1,9}k?))?")
-_HOST = re.compile(r"(?:[\w.\-]|\[[\d,\-]+\])+")
+_HOST = re.compile(r"(?:[\w.\-]++|\[[\d,\-]++\])++")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 # Older releases print a per-CPU request with this flag bit still set, and "n" as its suffix.
 _PER_CPU_FLAG = 2**31
@@ -109,7 +109,8 @@ def expand_nodes(text: str) -> tuple[str, ...]:
 def _expand_host(host: str, room: int) -> list[str]:
     pieces = re.split(r"[\[\]]", host)
     spans = [[_span(span) for span in piece.split(",")] for piece in pieces[1::2]]
-    if sum(map(len, pieces[::2])) + len(spans) > MAX_HOST_CHARS:
+    digits = sum(max(max(width, len(str(numbers[-1]))) for numbers, width in bracket) for bracket in spans)
+    if sum(map(len, pieces[::2])) + digits > MAX_HOST_CHARS:
         raise ValueError(f"{host[:40]!r} is too long for a node name")
     if math.prod(sum(len(numbers) for numbers, _ in bracket) for bracket in spans) > room:
         raise ValueError(f"the node list names more than {MAX_NODES} nodes")

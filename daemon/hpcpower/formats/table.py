@@ -18,7 +18,7 @@ from hpcpower.domain.errors import InputError
 from hpcpower.domain.job import clean_text
 from hpcpower.formats import cells
 from hpcpower.formats.cells import AmbiguousError, Cell, Numbers, Times
-from hpcpower.formats.files import InputFile
+from hpcpower.formats.files import MAX_SAMPLES_BYTES, InputFile
 from hpcpower.formats.options import DEFAULTS, ReadOptions
 from hpcpower.formats.tally import BadRowError
 
@@ -162,7 +162,7 @@ def open_table(file: InputFile, known: Iterable[str], options: ReadOptions) -> T
     if file.is_parquet:
         from hpcpower.formats.parquet import ParquetTable  # PyArrow takes a while to load
 
-        return ParquetTable(file.path, cells.zone(options.timezone))
+        return ParquetTable(file, cells.zone(options.timezone))
     head = file.head()
     if not head.strip():
         raise InputError(f"{file.path} is empty.")
@@ -181,11 +181,11 @@ class Column(NamedTuple):
 
 
 def read_table(
-    path: Path, columns: Mapping[str, Column], options: ReadOptions = DEFAULTS
+    path: Path, columns: Mapping[str, Column], options: ReadOptions = DEFAULTS, max_bytes: int = MAX_SAMPLES_BYTES
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row's line number and values; None for an empty optional cell. Raises InputError at a bad row."""
     names = [(field, *column.aliases) for field, column in columns.items()]
-    table = open_table(InputFile(path), chain.from_iterable(names), options)
+    table = open_table(InputFile(path, max_bytes), chain.from_iterable(names), options)
     table.hand_typed = True
     places = [table.find(*each) for each in names]
     for each, column, place in zip(names, columns.values(), places, strict=True):
