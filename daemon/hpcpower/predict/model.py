@@ -1,8 +1,5 @@
 """A trained model of either kind, and its file."""
 
-import zipfile
-import zlib
-
 from hpcpower.domain.errors import InputError
 from hpcpower.learning.archive import unpack
 from hpcpower.predict.boosted import FORMAT, BoostedModel
@@ -11,7 +8,7 @@ from hpcpower.predict.settings import DEFAULT_MODEL
 
 Model = BoostedModel | PublishedModel
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, LookupError, RuntimeError, TypeError, ValueError)
+_DAMAGE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
 def model_from_bytes(data: bytes) -> Model:
