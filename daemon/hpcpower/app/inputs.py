@@ -15,7 +15,7 @@ from hpcpower_proto.v1.submit_pb2 import Submission
 
 MAX_DIRECTIVE_BYTES = 2**20
 MAX_FIELD = 2**31 - 1
-MAX_WINDOW_ROWS = 50_000  # over a year of quarter hours
+MAX_WINDOW_ROWS = 20_000  # as many as the budget keeps
 
 
 def submission_of(script: Path | None, given: Mapping[str, Any]) -> Submission:

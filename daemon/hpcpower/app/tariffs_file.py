@@ -28,7 +28,9 @@ _COLUMNS = {
 def read_rates(path: Path, timezone: str = "local", day_first: bool | None = None) -> list[Rate]:
     """Oldest first. A row without an end holds until the next one starts."""
     rows: dict[int, tuple[Rate, int | None, int]] = {}
-    for line, row in read_table(path, _COLUMNS, ReadOptions(timezone=timezone, day_first=day_first), MAX_SCHEDULE_BYTES):
+    for line, row in read_table(
+        path, _COLUMNS, ReadOptions(timezone=timezone, day_first=day_first), MAX_SCHEDULE_BYTES
+    ):
         try:
             rate = _rate(row)
         except ValueError as error:
