@@ -95,13 +95,16 @@ class _Stream:
             try:
                 value, self._at = self._decode(self._buffer, self._at)
             except json.JSONDecodeError:
-                if len(self._buffer) - self._at > MAX_RECORD_CHARS or not self._refill():
+                if len(self._buffer) - self._at >= MAX_RECORD_CHARS:
+                    raise ValueError(f"a record is damaged or has over {MAX_RECORD_CHARS:,} characters") from None
+                if not self._refill():
                     raise
             else:
                 return value
 
     def _refill(self) -> bool:
-        more = self._text.read(max(CHUNK_CHARS, len(self._buffer) - self._at))
+        held = len(self._buffer) - self._at
+        more = self._text.read(max(CHUNK_CHARS, min(held, MAX_RECORD_CHARS - held)))
         self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
 
@@ -110,7 +113,7 @@ def _number(value: Any) -> int | None:
     """A plain number in 22.05, {set, infinite, number} later."""
     if isinstance(value, dict):
         value = value["number"] if value.get("set") and not value.get("infinite") else None
-    return None if value is None or int(value) < 0 or int(value) in (_NO_VAL, _NO_VAL + 1) else int(value)
+    return None if value is None or not 0 <= int(value) < 2**64 or int(value) in (_NO_VAL, _NO_VAL + 1) else int(value)
 
 
 def _time_s(value: Any) -> int | None:
@@ -138,7 +141,8 @@ def _job_id(job: dict[str, Any]) -> str:
 
 def _run(number: int, job: dict[str, Any]) -> Run:
     def text(name: str) -> str:
-        return str(job.get(name) or "")
+        # JSON can spell half a surrogate pair, which no store accepts.
+        return str(job.get(name) or "").encode(errors="replace").decode()
 
     time, tres, state = job["time"], job.get("tres") or {}, job["state"]["current"]
     asked, given = _tres(tres.get("requested")), _tres(tres.get("allocated"))
