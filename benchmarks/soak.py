@@ -9,6 +9,7 @@ import json
 import math
 import os
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -146,7 +147,8 @@ class Soak:
             if self.failing.is_set():
                 continue
             listed = site.slurm.run("squeue", "-h", "-r", "-pmain,other", "-o%T %r", check=False)
-            rows = listed.stdout.splitlines()
+            # A controller that crashes can hold a job whose launch it lost, or start it minutes later.
+            rows = [row for row in listed.stdout.splitlines() if not re.search("Held|held|BeginTime", row)]
             self.pending = len(rows) if not listed.returncode else self.pending
             on_watts = "PENDING Licenses" in rows
             self.polls, self.polls_on_watts = self.polls + 1, self.polls_on_watts + on_watts

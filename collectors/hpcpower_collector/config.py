@@ -14,6 +14,7 @@ DEFAULT_PATH = Path("/etc/hpcpower/collector.toml")
 # Whole-node meters come first, the best one first.
 SENSOR_NAMES = ("cray", "ipmi", "acpi", "rapl", "grace", "nvml", "amdgpu")
 
+_MAX_BYTES = 2**20
 _RANGES = {
     "sample_s": (0.1, 60),
     "interval_s": (0.1, 600),
@@ -91,6 +92,8 @@ def load_config(path: Path | None, node: str | None = None) -> Config:
     """With no path, the default file is read if there is one."""
     file = path or DEFAULT_PATH
     try:
+        if file.exists() and file.stat().st_size > _MAX_BYTES:
+            raise CollectorError("it is over 1 MiB, too large for a configuration")
         table = tomllib.loads(file.read_text(encoding="utf-8-sig")) if path or file.exists() else {}
         if node:
             table["node"] = node

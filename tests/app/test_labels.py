@@ -208,3 +208,31 @@ def test_a_job_and_its_curve_are_stored_together_or_not_at_all(site, monkeypatch
     site.finish("1", {"n1": 300})
     site.start()
     assert site.core.store.curves.get(site.scheduler.jobs["1"].job.key).node_w == (300, 300)
+
+
+def test_a_job_that_a_crashed_controller_shows_again_keeps_what_was_measured(site):
+    site.run("1")
+    as_saved = site.scheduler.jobs["1"]
+    site.draw("1", {"n1": 300}, 110)
+    site.finish("1", {"n1": 300})
+    site.scheduler.jobs["1"] = as_saved
+    site.round()
+    site.end("1")
+    site.round(3700)
+    runs = site.call("GetJob", admin_pb2.JobQuery(job_id="1"))["jobs"]
+    assert sorted(run["energy_j"] or 0 for run in runs) == [0, 120 * 300]
+
+
+def test_two_runs_under_one_id_share_no_sample(site):
+    site.run("1")
+    site.draw("1", {"n1": 200}, 120)
+    del site.scheduler.jobs["1"]
+    site.round(0)
+    site.round(70)
+    site.run("1", ("n2",))
+    site.draw("1", {"n2": 500}, 40)
+    site.end("1")
+    site.round(0)
+    site.round(3700)
+    runs = site.call("GetJob", admin_pb2.JobQuery(job_id="1"))["jobs"]
+    assert [run["energy_j"] for run in runs] == [40 * 500, 120 * 200]

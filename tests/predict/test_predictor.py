@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from hpcpower.domain.errors import InputError
 from hpcpower.domain.hardware import Hardware, Machine
-from hpcpower.domain.job import MAX_COUNT, Job, JobState, Label, Scope, normalise_request
+from hpcpower.domain.job import MAX_COUNT, Job, JobState, Label, LabelSource, Request, RunKey, Scope, normalise_request
 from hpcpower.domain.prediction import Basis
 from hpcpower.domain.reading import Reading
 from hpcpower.engine import learner as learner_module
@@ -21,6 +21,7 @@ from hpcpower.predict import recent
 from hpcpower.predict.model import model_from_bytes
 from hpcpower.predict.settings import DAY_S, MODELS, ModelSettings
 from hpcpower.replay.history import Refitter, events, restore, train
+from hpcpower.sandbox.history import synthetic_history
 from support.histories import EPOCH_S, PROGRAMS, finished, history
 
 SETTINGS = ModelSettings()
@@ -271,3 +272,21 @@ def test_a_damaged_model_file_is_refused(model):
 def test_bad_settings_are_refused(bad):
     with pytest.raises(ValueError, match=r"model|must be"):
         ModelSettings(**bad)
+
+
+def trained_on_synthetic_jobs():
+    jobs = synthetic_history(500, 1_500_000_000)
+    return restore(jobs, ModelSettings(), train(jobs, ModelSettings(), None, Machine()).model, Machine())
+
+
+def test_a_lower_number_in_a_name_than_any_seen_is_still_that_name():
+    request = Request(user="physics", partition="main", name="lattice_qcd_0", nodes=1, cpus=8, time_limit_s=14400)
+    assert trained_on_synthetic_jobs().predict(request, 1.5e9, Hardware()).avg_node_w == pytest.approx(470, rel=0.04)
+
+
+def test_a_new_job_that_has_been_measured_once_outweighs_the_trained_model():
+    learner, start_s = trained_on_synthetic_jobs(), 1_500_000_000
+    request = Request(user="genome", partition="main", name="fold", nodes=1, cpus=8, time_limit_s=600)
+    label = Label(600, source=LabelSource.SENSORS)
+    learner.ended(Job(RunKey("", "new", start_s), request, JobState.ENDED, start_s, start_s + 500, label), 1.5e9)
+    assert learner.predict(request, 1.6e9, Hardware()).avg_node_w == pytest.approx(600, rel=0.2)

@@ -21,6 +21,7 @@ from hpcpower.predict.settings import ModelSettings
 DEFAULT_PATH = Path("/etc/hpcpower/hpcpower.toml")
 DEFAULT_STATE_DIR = Path("/var/lib/hpcpower")
 DEFAULT_RUN_DIR = Path("/run/hpcpower")
+MAX_CONFIG_BYTES = 2**20
 
 Positive = Annotated[float, Field(gt=0)]
 NodeWatts = Annotated[float, Field(ge=0, le=MAX_PLAUSIBLE_NODE_W)]
@@ -181,6 +182,8 @@ def load_config(path: Path | None, state_dir: Path | None = None) -> Config:
 
 def _read(path: Path) -> Config:
     try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is over 1 MiB, too large for a configuration")
         return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error

@@ -34,6 +34,8 @@ def evaluate_files(
     jobs, left_out = read_finished(paths, options)
     dates = ReadOptions(timezone=options.timezone, day_first=options.day_first)
     samples = read_curves(curves, dates) if curves else None
+    if samples is not None and not any(job.key.job_id in samples for job in jobs):
+        raise InputError(f"No curve in {curves} belongs to a job, whose ids are such as {jobs[0].key.job_id!r}.")
     name = next((name for name in plan.baselines if name.startswith("sb+")), plan.settings.name)
     embedder = embedder_for(replace(plan.settings, name=name))
     if embedder is not None:

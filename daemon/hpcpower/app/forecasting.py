@@ -1,8 +1,6 @@
 """The daemon's forecasts of running jobs and of the machine."""
 
 import math
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +11,7 @@ from hpcpower.app.allowance import domains_of
 from hpcpower.app.caller import Caller
 from hpcpower.app.claims import head_of, in_order
 from hpcpower.app.core import Core
+from hpcpower.app.forecast_models import restored
 from hpcpower.app.models import stored_history
 from hpcpower.domain.budget import WHOLE_MACHINE, Budget
 from hpcpower.domain.curve import Curve
@@ -76,14 +75,8 @@ class Forecasting:
         self._restore_calibration()
 
     def _restore_calibration(self) -> None:
-        try:
-            header, arrays = archive.unpack((self._core.folder.path / CALIBRATION_FILE).read_bytes())
-        except FileNotFoundError:
-            return
-        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, OSError) as error:
-            log.warning("the system forecast's calibration is damaged, and is learnt again", detail=str(error))
-            return
-        if header["step_s"] == self._settings.step_s:
+        header, arrays = restored(self._core.folder.path / CALIBRATION_FILE, archive.unpack) or ({}, {})
+        if header.get("step_s") == self._settings.step_s:
             for name in self._domain_names():
                 self._forecasts.systems[name].restore(arrays, f"{name}.")
 

@@ -12,7 +12,7 @@ from hpcpower.app import jobs
 from hpcpower.app.caller import Caller
 from hpcpower.app.claims import mode_of
 from hpcpower.app.core import Core
-from hpcpower.app.node_models import Refits, restored
+from hpcpower.app.forecast_models import Refits, restored
 from hpcpower.budget.gpu_caps import GpuJob, Place, spare_first
 from hpcpower.domain.budget import Mode
 from hpcpower.domain.errors import InputError, NotFoundError, UnavailableError

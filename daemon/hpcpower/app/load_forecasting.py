@@ -10,7 +10,7 @@ import numpy as np
 
 from hpcpower.app.caller import Caller
 from hpcpower.app.core import Core
-from hpcpower.app.node_models import Refits, restored
+from hpcpower.app.forecast_models import Refits, restored
 from hpcpower.domain.errors import InputError, NotFoundError, UnavailableError
 from hpcpower.domain.job import MAX_PLAUSIBLE_NODE_W, RunKey
 from hpcpower.forecast.load.forecaster import LoadForecaster, fewest_steps, fit

@@ -1,14 +1,15 @@
 """Gives each ended job its label, from collectors or else from accounting, and then tells the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from hpcpower.app.core import Core
 from hpcpower.app.ingest import Ingest
 from hpcpower.domain.curve import Curve, WindowSum
 from hpcpower.domain.job import Job, RunKey
 from hpcpower.domain.note import read_note
-from hpcpower.domain.queue import Accounted
+from hpcpower.domain.queue import Accounted, QueuedJob
 from hpcpower.engine.curves import Measured, measure
 from hpcpower.formats.slurm_fields import expand_nodes
 from hpcpower.schedulers.base import Scheduler
@@ -37,6 +38,7 @@ class _Ending:
     sums: Sequence[WindowSum] = ()
     measured: Measured | None = None
     outdated: bool = True
+    closing: bool = False  # a write that failed may have been committed, and have removed its windows
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Outcomes:
         now_s = core.clock()
         self._cursor = core.store.documents.get("accounting", _Cursor) or _Cursor(int(now_s))
         self._asked_s = -float("inf")
+        self._starts_s: dict[str, list[int]] = {}  # of the runs under each id that is ending
         waiting = core.store.jobs.flagged_since(AWAITING, now_s - 30 * 86400)
         self._ending = {record.job.key: _Ending(record, now_s, saved=True) for record in waiting}
 
@@ -116,6 +119,7 @@ class Outcomes:
         stored_ids = self._ingest.take_stored_ids()
         for ending in self._ending.values():
             ending.outdated |= ending.record.node_job_id in stored_ids
+        self._note_starts()
         due, waiting = [], []
         for ending in self._ending.values():
             record = self._record(ending)
@@ -131,11 +135,26 @@ class Outcomes:
         for part in in_parts(due, JOBS_PER_WRITE):
             self._finish(part, now_s)
 
+    def _note_starts(self) -> None:
+        self._starts_s = {ending.record.node_job_id: [] for ending in self._ending.values()}
+        queue = (watched.queued for watched in self._core.watched.values() if self._starts_s)
+        runs: Iterable[Record | QueuedJob] = chain((ending.record for ending in self._ending.values()), queue)
+        for run in runs:
+            if run.job.start_s is not None and run.node_job_id in self._starts_s:
+                self._starts_s[run.node_job_id].append(run.job.start_s)
+
+    def _span(self, record: Record, now_s: float) -> tuple[str, float, float]:
+        """It ends where that of the next run under the same id begins: Slurm reuses ids after a crash."""
+        window_s, start_s = self._core.config.telemetry.window_s, record.job.start_s or 0
+        node_job_id, from_s, to_s = window_span(record, window_s, now_s)
+        later_s = (from_s + each - start_s for each in self._starts_s[node_job_id] if each > start_s)
+        return node_job_id, from_s, min([to_s, *later_s])
+
     def _measure(self, ending: _Ending, record: Record, now_s: float) -> None:
         window_s = self._core.config.telemetry.window_s
         if record.job.start_s is not None:
-            # They can be gone, if their job's last write was committed and the reply lost.
-            ending.sums = self._core.store.curves.windows(*window_span(record, window_s, now_s)) or ending.sums
+            sums = self._core.store.curves.windows(*self._span(record, now_s))
+            ending.sums = ending.sums if ending.closing and not sums else sums
             ending.measured, ending.outdated = measure(record.job, ending.sums, window_s), False
 
     def _record(self, ending: _Ending) -> Record:
@@ -181,16 +200,17 @@ class Outcomes:
         return record._replace(job=job, flags=flags), curve
 
     def _finish(self, due: Sequence[tuple[_Ending, Record]], now_s: float) -> None:
-        core, window_s = self._core, self._core.config.telemetry.window_s
+        core = self._core
         # In one write, so that no sample arrives between the reading of a job's windows and their removal.
         with core.store.database.write():
             done, closed = [], []
             for ending, record in due:
                 self._measure(ending, record, now_s)
+                ending.closing = True
                 final, curve = self._final(ending, record)
                 done.append((final, curve))
                 if curve:
-                    closed.append((record.job.key, curve, window_span(record, window_s, now_s)))
+                    closed.append((record.job.key, curve, self._span(record, now_s)))
             # What is left of an array is no run: its last task has taken its place.
             rests: list[RunKey] = [record.job.key for record, _ in done if record.job.key.job_id.endswith("_[]")]
             core.store.jobs.delete(rests)

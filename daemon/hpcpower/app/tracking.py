@@ -24,6 +24,7 @@ class Tracker:
         # Those that were waiting or running when the daemon stopped.
         self._earlier = {record.job.key: record for record in core.store.jobs.unfinished()}
         self._unsaved: dict[RunKey, Record] = {}
+        self._revived: list[RunKey] = []  # measured and closed, and then in the queue again
         self.polled_s: float | None = None
 
     def update(self, queue: Queue, now_s: float) -> None:
@@ -46,7 +47,11 @@ class Tracker:
 
     def flush(self) -> None:
         """Apart from `update`, so that a store that cannot be written does not stop the budget from being held."""
-        self._core.store.jobs.save(record for key, record in self._unsaved.items() if key in self._core.watched)
+        store = self._core.store
+        while self._revived:
+            store.jobs.set_aside(self._revived[-1])
+            self._revived.pop()
+        store.jobs.save(record for key, record in self._unsaved.items() if key in self._core.watched)
         self._unsaved.clear()
 
     def changed(self, key: RunKey) -> None:
@@ -58,8 +63,7 @@ class Tracker:
     def _recall(self, new: Sequence[QueuedJob]) -> tuple[dict[str, Request], dict[RunKey, Record]]:
         store = self._core.store
         tokens = {note.token for queued in new if (note := read_note(queued.comment))}
-        ended = [q.job.key for q in new if q.job.state is JobState.ENDED and q.job.key not in self._shown]
-        return store.submissions.requests(tokens), store.jobs.get(ended)
+        return store.submissions.requests(tokens), store.jobs.get([queued.job.key for queued in new])
 
     def _take(self, queued: QueuedJob, asked: dict[str, Request], stored: Record | None, now_s: float) -> None:
         core, key = self._core, queued.job.key
@@ -68,6 +72,8 @@ class Tracker:
             if queued.job.state is JobState.ENDED and self._ended_before(key, stored):
                 return
             self._outcomes.withdraw(key)
+            if stored and stored.energy_j is not None:  # a controller that crashes forgets its last seconds
+                self._revived.append(key)
             watched = core.watched[key] = self._joined(queued, asked)
         elif watched.queued.job is queued.job:  # only its priority or reason has changed
             watched.queued = queued

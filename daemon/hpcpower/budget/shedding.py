@@ -92,7 +92,9 @@ class Shedder:
         order = sorted(wanted, key=lambda key: running[key].bound_w - wanted[key])
         for down_to_bound in (True, False):
             for key in order:
-                cap = self._caps.get(key) or _Cap(wanted[key], wanted[key], now_s)
+                # After a restart, a throttled job may still be under a cap that we no longer know of.
+                uncapped_w = max(wanted[key], running[key].bound_w * running[key].throttled)
+                cap = self._caps.get(key) or _Cap(uncapped_w, wanted[key], now_s)
                 floor_w = cap.wanted_w * (1 - self._control.deepest_cap)
                 if down_to_bound:
                     floor_w = max(floor_w, running[key].bound_w)
@@ -101,6 +103,8 @@ class Shedder:
                 if cut_w >= 1:
                     self._caps[key] = _Cap(cap.wanted_w, drawn_w - cut_w, now_s)
                     excess_w -= cut_w
+                elif cap.target_w < cap.wanted_w and not down_to_bound:
+                    self._caps[key] = cap
                 if excess_w < 1:
                     return
 

@@ -78,7 +78,8 @@ class RunKey(NamedTuple):
     """Job ids are recycled and jobs are requeued, so a run needs all four parts.
 
     `job_id` is spelt as users know it: `12`, `12_3` in an array, `12+1` in a heterogeneous job. Slurm gives a
-    requeued job a new submit time, so its `attempt` is always 0. `cluster` is empty where the source names none.
+    requeued job a new submit time, so its `attempt` is 0 unless a crashed controller has run it twice. `cluster` is
+    empty where the source names none.
     """
 
     cluster: str

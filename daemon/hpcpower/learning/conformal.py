@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 from collections import deque
 
 COVERAGE = 0.95
-WINDOW = 3000
+WINDOW = 10_000
 # Errors come in runs, which a plain rolling quantile covers too seldom; so each miss raises the level for a while
 # (adaptive conformal inference, Gibbs and Candes, 2021).
 LEVEL_STEP = 0.0001

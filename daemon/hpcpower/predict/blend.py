@@ -15,12 +15,13 @@ SOURCES = (
 )
 MODEL, SUSTAINED, BY_TOKENS, LATEST, LASTING, RUNNING = range(len(SOURCES))
 # Each setting learns its own weights, from these. A job on several nodes is likely to be a long one.
-ALONE, WITH_SIBLINGS, SEVERAL_NODES, SEVERAL_WITH_SIBLINGS = range(4)
+ALONE, WITH_SIBLINGS, SEVERAL_NODES, SEVERAL_WITH_SIBLINGS, NEWCOMER = range(5)
 FIRST_WEIGHTS = {
     ALONE: (1.0, 0.1, 0.02, 0.02, 0.6, 3.0),
     WITH_SIBLINGS: (1.0, 0.5, 0.1, 0.2, 0.05, 3.0),
     SEVERAL_NODES: (1.0, 2.5, 0.3, 0.1, 0.05, 3.0),
     SEVERAL_WITH_SIBLINGS: (1.0, 2.5, 0.3, 0.1, 0.05, 3.0),
+    NEWCOMER: (0.1, 0.02, 0.02, 1.0, 0.02, 3.0),
 }
 SHARPNESS = 7  # a source with a tenth more error gets half the weight
 MEMORY = 0.0001

@@ -17,6 +17,9 @@ MAX_TERMS = 48
 SAMPLED_JOBS = 4000
 MIN_ROWS = 20
 MIN_LEAF_ROWS = 25
+BINS = 64
+# Above the 95% that is promised, since trees miss more often on new jobs than on those that they learnt from.
+UPPER_QUANTILE = 0.96
 # A batch of n jobs counts as n to this power: its jobs are far from independent.
 BATCH_POWER = 0.6
 # All node-hours together count this many times as much as all jobs.
@@ -25,7 +28,7 @@ NODE_HOURS_WEIGHT = 3.0
 _TREES = {
     "objective": "reg:quantileerror",
     "max_depth": 5,
-    "max_bin": 64,
+    "max_bin": BINS,
     "colsample_bynode": 0.4,
 }
 
@@ -69,7 +72,7 @@ def fit_boosted(examples: Sequence[Example]) -> BoostedModel:
         weights = sample.by_job * relative + heavy * np.where(sample.waited, 1.5, relative)
         outputs["avg"] = _grow(sample, _POWER, avg, weights, 60)
         outputs["sustained"] = _grow(sample, _REQUEST, avg, sample.by_node_hours + 0.1 * sample.by_job, 25)
-        outputs["upper"] = _grow(sample, _POWER, avg, sample.by_job + 0.3 * sample.by_node_hours, 30, quantile=0.95)
+        outputs["upper"] = _grow(sample, _POWER, avg, sample.by_job + 0.3 * sample.by_node_hours, 30, UPPER_QUANTILE)
         for name, gap in (("above", high - avg), ("below", avg - low)):
             if np.isfinite(gap).sum() >= MIN_ROWS:
                 outputs[name] = _grow(sample, _EXTREMES, gap, weights, 20)
@@ -123,5 +126,22 @@ def _grow(
         "eta": 5 / rounds,
         "min_child_weight": min(MIN_LEAF_ROWS, len(inputs) // 30),
     }
-    trees = boosted_trees(inputs[:, used], truth[known], weights / weights.mean(), options, rounds)
-    return [tree._replace(feature=used[tree.feature.astype(int)]) for tree in trees]
+    edges = np.array([_edges(inputs[:, place]) for place in used])
+    bins = np.column_stack(
+        [np.searchsorted(own, inputs[:, place], "right") for own, place in zip(edges, used, strict=True)]
+    )
+    trees = []
+    for tree in boosted_trees(bins, truth[known], weights / weights.mean(), options, rounds):
+        column = tree.feature.astype(int)
+        threshold = edges[column, np.clip(np.ceil(tree.threshold).astype(int) - 1, 0, BINS - 2)]
+        trees.append(tree._replace(feature=used[column], threshold=threshold))
+    return trees
+
+
+def _edges(values: Array) -> Array:
+    """Where a column may be split. XGBoost would split at a value that it saw, and take any lower one for ABSENT."""
+    present = np.sort(values[values != ABSENT])
+    distinct = np.unique(present)
+    ranked = distinct if len(distinct) < BINS else present
+    above = np.searchsorted(distinct, ranked[np.linspace(0, len(ranked) - 1, BINS - 1).astype(int)])
+    return np.sort(np.where(above > 0, (distinct[above - 1] + distinct[above]) / 2, ABSENT / 2)).astype(np.float32)

@@ -11,7 +11,17 @@ from hpcpower.domain.hardware import Hardware
 from hpcpower.domain.job import Request
 from hpcpower.domain.prediction import Basis, Prediction
 from hpcpower.learning.forest import Array
-from hpcpower.predict.blend import ALONE, BY_TOKENS, FIRST_WEIGHTS, MODEL, SEVERAL_NODES, SOURCES, WITH_SIBLINGS, shares
+from hpcpower.predict.blend import (
+    ALONE,
+    BY_TOKENS,
+    FIRST_WEIGHTS,
+    MODEL,
+    NEWCOMER,
+    SEVERAL_NODES,
+    SOURCES,
+    WITH_SIBLINGS,
+    shares,
+)
 from hpcpower.predict.boosted import BoostedModel
 from hpcpower.predict.examples import Estimate
 from hpcpower.predict.explanation import Explanation, ranked, similar_jobs
@@ -110,6 +120,8 @@ class Predictor:
         sources = (by_model, estimate.sustained or ABSENT, values[TOKENS], latest, lasting, running)
         kind = _kind(recent, keys, running != ABSENT)
         setting = WITH_SIBLINGS * (kind >= SIBLING_ENDED) + SEVERAL_NODES * (request.nodes > 1)
+        if recent.is_newcomer(keys):
+            setting = NEWCOMER
         weights = self.calibration.weights.get(setting) or FIRST_WEIGHTS[setting]
         published = by_model != ABSENT and not isinstance(self.model, BoostedModel)
         parts = _MODEL_ALONE if published else shares(sources, weights)
@@ -120,6 +132,8 @@ class Predictor:
         raw_upper = avg
         if estimate.upper is not None and running == ABSENT:
             raw_upper += max(estimate.upper - avg, 0) * (SPREAD_LEFT_BY_SIBLINGS if kind == SIBLING_ENDED else 1)
+        # A field that is new for this job can mislead the trees, but not below what its like have always drawn.
+        raw_upper = max(raw_upper, min(latest, lasting))
         kind += WAITED * (now_s > submit_s)
         high = avg + above
         upper, upper_max = self._bounds(request, hardware, kind, raw_upper, above)

@@ -5,14 +5,16 @@ from collections import deque
 from itertools import islice
 from typing import Any, NamedTuple
 
-from hpcpower.domain.job import Job, Request
+from hpcpower.domain.job import Job, LabelSource, Request
 from hpcpower.learning.linear import OnlineLinear
-from hpcpower.predict.traits import GROUPS, NUMBERS, SAME_NAME, GroupKey, group_keys, traits
+from hpcpower.predict.traits import GROUPS, NUMBERS, SAME_NAME, SIMILAR_NAME, GroupKey, group_keys, traits
 
 MAX_ENTRIES = 150_000
 REMEMBERED_JOBS = 3000
 ABSENT = -1.0
-POOLED_JOBS = 30  # a group of this many counts as much as the broader one
+NEWCOMER_JOBS = 10
+POOLED_JOBS = 30  # a noisy group of this many counts as much as the broader one
+WIDE_SPREAD = 0.1  # of log watts; assumed of a group until its jobs show less
 FAST, SLOW, LASTING = 0.3, 0.05, 0.001  # how far one job moves an average
 
 
@@ -68,6 +70,7 @@ class Recent:
         self.jobs: deque[Job] = deque(maxlen=REMEMBERED_JOBS)
         self.highest_node_w = 0.0
         self.has_min = self.has_max = False
+        self._label_source = LabelSource.TABLE
         self._partitions: set[str] = set()
         self._most_node_gpus = -1.0
         self._by_tokens = (OnlineLinear(), OnlineLinear(), OnlineLinear())  # average, maximum, minimum
@@ -80,6 +83,14 @@ class Recent:
         """A log without partitions speaks for all of them; a request without one is for the default."""
         partitions = self._partitions
         return "" in partitions or not request.partition or partitions.issuperset(request.partition.split(","))
+
+    def is_newcomer(self, keys: tuple[GroupKey, ...]) -> bool:
+        """It has run before, but too seldom for the trees to know its name, and its label is its own.
+
+        A table may give a shared node's whole draw, which says more of the job's neighbours than of the job.
+        """
+        seldom = self.power.get(keys[SIMILAR_NAME], _NO_POWER).jobs <= NEWCOMER_JOBS
+        return seldom and keys[SAME_NAME] in self.power and self._label_source is not LabelSource.TABLE
 
     def row(self, request: Request, keys: tuple[GroupKey, ...], submit_s: float, now_s: float) -> list[float]:
         numbers, _, _, slots, _ = traits(request)
@@ -102,7 +113,9 @@ class Recent:
         above = below = 0.0
         for group in filter(None, map(self.power.get, reversed(keys))):
             jobs = group[0]
-            quick, slow = (1, 1) if latest == ABSENT else (jobs / (jobs + 0.5), jobs / (jobs + POOLED_JOBS))
+            # A group whose jobs agree with each other needs fewer of them to be believed.
+            pooled = POOLED_JOBS * min(group.spread / WIDE_SPREAD + 1 / jobs, 1) ** 2
+            quick, slow = (1, 1) if latest == ABSENT else (jobs / (jobs + 0.5), jobs / (jobs + pooled))
             latest += (group.recent - latest) * quick
             lasting += (group.lasting - lasting) * slow
             above += (group.above - above) * slow
@@ -173,6 +186,7 @@ class Recent:
         if label.min_node_w is not None:
             by_min.learn(slots, power - fall)
         self.jobs.append(job)
+        self._label_source = label.source
         self.highest_node_w = max(self.highest_node_w, label.avg_node_w)
         self.has_min |= label.min_node_w is not None
         self.has_max |= label.max_node_w is not None

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 def headline(summary: Mapping[str, Any]) -> str:
     chosen = ", ".join(
-        f"{metric} by {each['member']}" + (f" at gain {each['gain']:g}" if 0 < each["gain"] < 1 else "")
+        f"{metric} by {each['member']}"
+        + (f" at gain {each['gain']:g}" if 0 < each["gain"] < 1 else "")
+        + " without jumps" * each["calm"]
         for metric, each in summary["chosen"].items()
     )
     return (

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from hpcpower.domain.job import Job, JobState, Label, LabelSource, Request, RunKey, Scope
 from hpcpower.domain.prediction import Basis, Prediction
 from hpcpower.store.database import Database, in_parts
-from hpcpower.store.tables import jobs
+from hpcpower.store.tables import curves, jobs
 
 _JOB_COLUMNS = list(jobs.c)[: list(jobs.c.keys()).index("node_job_id")]
 _JOB_NAMES = [column.name for column in _JOB_COLUMNS]
@@ -67,6 +67,14 @@ class JobStore:
         if rows:
             with self._database.write() as connection:
                 self._database.upsert(connection, jobs, rows)
+
+    def set_aside(self, key: RunKey) -> None:
+        """Gives a run and its curve the next free attempt number."""
+        same = (jobs.c.job_id == key.job_id, jobs.c.submit_s == key.submit_s)
+        with self._database.write() as connection:
+            attempt = connection.scalar(sa.select(sa.func.max(jobs.c.attempt) + 1).where(*same))
+            for table in (jobs, curves):
+                connection.execute(table.update().where(is_run(table, key)).values(attempt=attempt))
 
     def delete(self, keys: Sequence[RunKey]) -> None:
         if keys:

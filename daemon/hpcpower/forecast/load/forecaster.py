@@ -16,12 +16,16 @@ from hpcpower.forecast.load.trees import Trees
 from hpcpower.learning.archive import pack, unpack
 from hpcpower.learning.forest import Array
 from hpcpower.learning.neural import require_torch, torch_installed
-from hpcpower.learning.windows import Series, thinned
+from hpcpower.learning.windows import Series, filled, thinned
 
 VALIDATION_SHARE = 0.25
 FEWEST_WINDOWS = 20
 CANDIDATES_PER_WINDOW = 6
-GAINS = (0.25, 0.5, 0.75, 1.0)
+USES = tuple((calm, gain) for calm in (True, False) for gain in (0.25, 0.5, 0.75, 1.0))
+USUAL_STEPS = 6
+# Jumps follow the workload, which changes, so forecasting them must save this much more of persistence's error.
+JUMP_PRICE = 0.04
+LEAST_SAVING = 0.01
 # Nodes move together, so the evidence is counted in stretches of time, not in rows.
 STRETCHES = 8
 HORIZONS_PER_PERIOD = 10
@@ -32,6 +36,7 @@ ROWS_AT_ONCE = 4000
 class Choice(NamedTuple):
     member: str = "persistence"
     gain: float = 0.0  # the share of the member's change that is forecast
+    calm: bool = False  # no change is larger than the node's usual step, so only noise is undone
 
 
 def new_member(name: str, settings: LoadSettings) -> Member:
@@ -67,7 +72,8 @@ class LoadForecaster:
             last, change = moments.last[:, None, :count], np.zeros(result.shape[1:], np.float32)
             for name in used:
                 gains = np.array([choice.gain * (choice.member == name) for choice in self.choices], np.float32)
-                change = change + self.members[name].predict(moments) * gains
+                said = self.members[name].predict(moments)
+                change = change + np.where([each.calm for each in self.choices], _calmed(said, moments), said) * gains
             result[at : at + ROWS_AT_ONCE] = np.maximum(last + change * moments.scale[:, None, :count], 0)
         return result
 
@@ -82,7 +88,7 @@ class LoadForecaster:
         header, arrays = unpack(data)
         settings = TypeAdapter(LoadSettings).validate_python(header["settings"])
         choices = tuple(Choice(*each) for each in header["choices"])
-        members = {name: new_member(name, settings) for name, _ in choices if name != "persistence"}
+        members = {name: new_member(name, settings) for name, *_ in choices if name != "persistence"}
         for name, member in members.items():
             member.load(arrays, f"{name}.")
         return cls(settings, arrays["spread"], members, choices)
@@ -140,14 +146,21 @@ def _split(steps: Array, count: int, horizon: int) -> tuple[Array, Array]:
     return np.flatnonzero(taught), np.flatnonzero(phase >= first_held)
 
 
+def _calmed(change: Array, moments: Moments) -> Array:
+    steps = np.abs(np.diff(filled(moments.cluster.carried.past(moments.origins, USUAL_STEPS + 1)), axis=1))
+    usual = np.nan_to_num(np.median(steps, axis=1) / moments.scale)[:, None, : len(METRICS)]
+    return np.asarray(np.clip(change, -usual, usual))
+
+
 def _errors(member: Member, validation: Examples) -> Array:
-    """(gains, stretches, metrics): the summed absolute error, first with no gain, which is persistence."""
+    """(uses, stretches, metrics): the summed absolute error, first with no gain, which is persistence."""
     moments, truth = validation
     rows = [slice(at, at + ROWS_AT_ONCE) for at in range(0, len(truth), ROWS_AT_ONCE)]
     change = np.concatenate([member.predict(moments.take(each)) for each in rows])
     stretches = np.array_split(np.argsort(moments.origins % moments.cluster.steps, kind="stable"), STRETCHES)
     scale = moments.scale[:, : len(METRICS)]
-    made = [np.nansum(np.abs(truth - gain * change), axis=1) * scale for gain in (0, *GAINS)]
+    changes = {False: change, True: _calmed(change, moments)}
+    made = [np.nansum(np.abs(truth - gain * changes[calm]), axis=1) * scale for calm, gain in ((False, 0), *USES)]
     return np.array([[each[rows].sum(axis=0, dtype=float) for rows in stretches] for each in made])
 
 
@@ -155,7 +168,8 @@ def _choose(errors: Mapping[str, Array], metric: int) -> Choice:
     """The greatest saving over persistence that is unlikely to be luck."""
     best, most = Choice(), 0.0
     for name, each in errors.items():
-        for gain, saved in zip(GAINS, each[0, :, metric] - each[1:, :, metric], strict=True):
-            if saved.mean() > max(most, STANDARD_ERRORS * saved.std(ddof=1) / np.sqrt(len(saved))):
-                best, most = Choice(name, gain), saved.mean()
+        for (calm, gain), saved in zip(USES, each[0, :, metric] - each[1:, :, metric], strict=True):
+            worth = saved.mean() - (LEAST_SAVING + JUMP_PRICE * (not calm)) * each[0, :, metric].mean()
+            if worth > most and saved.mean() > STANDARD_ERRORS * saved.std(ddof=1) / np.sqrt(len(saved)):
+                best, most = Choice(name, gain, calm), worth
     return best

@@ -1,8 +1,6 @@
 """Follows the running jobs' curves, and forecasts all that have closed a step in one batch."""
 
 import math
-import zipfile
-import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -125,7 +123,7 @@ class RunningForecaster:
                 return None
             self.method.install(arrays)
             return float(header["trained_s"])
-        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, OSError) as error:
+        except (KeyError, ValueError, RuntimeError) as error:
             raise InputError(f"the forecast model is damaged ({error}); the next fit will replace it") from error
 
     def _kind(self) -> list[object]:

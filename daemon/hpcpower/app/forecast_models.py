@@ -1,8 +1,6 @@
-"""What the live GPU and load forecasts share: their files, and when to refit."""
+"""What the live forecasts share: their files, and when to refit."""
 
 import math
-import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -24,7 +22,7 @@ def restored(path: Path, from_bytes: Callable[[bytes], Saved]) -> Saved | None:
         return from_bytes(path.read_bytes())
     except FileNotFoundError:
         return None
-    except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile, zlib.error, HpcpowerError) as error:
+    except (OSError, ValueError, KeyError, TypeError, HpcpowerError) as error:
         log.warning("ignoring a forecast's file", path=str(path), detail=str(error))
         return None
 
