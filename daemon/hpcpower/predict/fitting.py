@@ -11,13 +11,14 @@ from hpcpower.learning.growing import boosted_trees
 from hpcpower.predict.boosted import BoostedModel, set_terms, term_places
 from hpcpower.predict.examples import Example
 from hpcpower.predict.recent import ABSENT, COLUMNS, POWER_COLUMNS
-from hpcpower.predict.traits import BATCH_S, GROUPS, SAME_NAME, SIZE, traits
+from hpcpower.predict.traits import BATCH_S, GROUPS, SAME_NAME, SIZE, USER_AND_SIZE, traits
 
 MAX_TERMS = 48
 SAMPLED_JOBS = 4000
 MIN_ROWS = 20
 MIN_LEAF_ROWS = 25
 BINS = 64
+SHORT_JOB_S = 600
 # Above the 95% that is promised, since trees miss more often on new jobs than on those that they learnt from.
 UPPER_QUANTILE = 0.96
 # A batch of n jobs counts as n to this power: its jobs are far from independent.
@@ -43,6 +44,7 @@ _POWER = _columns(GROUPS[:SAME_NAME], ("above", "below", "tokens above", "tokens
 _REQUEST = _columns((), ("tokens", "tokens above", "tokens below", "wait"))
 _EXTREMES = _columns(GROUPS[: SAME_NAME + 1], ("runs", "before_s", "usual_s"))
 _RUNTIME = _columns(GROUPS[:SIZE], (*POWER_COLUMNS, "tokens", "tokens above", "tokens below"))
+_USUAL_RUNTIME = [COLUMNS.index((GROUPS[USER_AND_SIZE], figure)) for figure in ("usual_s", "elapsed")]
 
 
 class _Sample(NamedTuple):
@@ -78,7 +80,9 @@ def fit_boosted(examples: Sequence[Example]) -> BoostedModel:
                 outputs[name] = _grow(sample, _EXTREMES, gap, weights, 20)
     if len(labelled) < max(len(examples), MIN_ROWS):
         sample = _sample(examples, terms)
-    outputs["runtime"] = _grow(sample, _RUNTIME, np.log1p(sample.runtime_s), sample.by_job, 40)
+    # The minutes of error are in the long jobs. Weights from the outcome itself would bias the answer upwards.
+    expected_s = sample.inputs[:, _USUAL_RUNTIME].max(axis=1).clip(SHORT_JOB_S)
+    outputs["runtime"] = _grow(sample, _RUNTIME, np.sqrt(sample.runtime_s), sample.by_job * np.sqrt(expected_s), 40)
     forest = Forest.of(list(outputs.values()))
     return BoostedModel(terms, list(outputs), forest, len(examples), examples[-1].job.end_s or 0)
 

@@ -1,7 +1,7 @@
 """Answers a request from the model, recent similar jobs and the calibration."""
 
 from collections.abc import Sequence
-from math import exp, expm1, inf, log
+from math import exp, inf, log
 from operator import mul
 from typing import NamedTuple
 
@@ -186,7 +186,7 @@ def _gap(parts: Sequence[float], pooled: float, by_model: float | None, by_token
 def _runtime_s(request: Request, estimate: Estimate, values: list[float]) -> float | None:
     limit_s = request.time_limit_s
     if estimate.runtime is not None:
-        runtime_s: float | None = expm1(estimate.runtime)
+        runtime_s: float | None = max(estimate.runtime, 0) ** 2
     else:
         runtime_s = next((each for each in values[_USUAL_S :: len(GROUP_COLUMNS)] if each != ABSENT), limit_s)
     return None if runtime_s is None else float(min(max(runtime_s, 1), limit_s or inf))
