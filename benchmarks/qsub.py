@@ -19,6 +19,7 @@ from support.pbs_server import USER, PrivatePbs, running_pbs
 from support.services import open_folder
 
 TURN_JOBS = 20
+EVENTS = {"both_events": "queuejob,postqueuejob", "queuejob": "queuejob"}
 # It runs beside the server, so that entering the namespaces is not timed.
 SUBMITTER = f"""
 import subprocess, time
@@ -32,7 +33,7 @@ for number in range({TURN_JOBS} + 1):
 
 def turn(pbs: PrivatePbs, hook: str, event: str) -> tuple[list[float], int]:
     """Each submission's seconds, without the first, which may compile the hook; and how many went unannotated."""
-    pbs.qmgr(*(f"set hook {name} enabled={name == hook},event={event}" for name in ("empty", "hpcpower")))
+    pbs.qmgr(*(f'set hook {name} enabled={name == hook},event="{event}"' for name in ("empty", "hpcpower")))
     times_s = [float(line) for line in pbs.run("/usr/bin/python3", "-c", SUBMITTER, user=USER).stdout.split()]
     shown = pbs.run("qstat", "-f").stdout
     pbs.cancel_all()
@@ -54,15 +55,16 @@ def measure(turns: int) -> dict[str, float]:
         with daemon:
             daemon.ctl("budget", "set", "10kW")
             for _ in range(turns):
-                for event in ("postqueuejob", "queuejob"):
+                for event in EVENTS.values():
                     for hook in ("empty", "hpcpower"):
                         taken_s, bare = turn(pbs, hook, event)
                         times_s.setdefault((event, hook), []).extend(taken_s)
                         missed += bare if hook == "hpcpower" else 0
     median_ms = {key: 1000 * statistics.median(each) for key, each in times_s.items()}
-    figures = {f"{event}_{hook}_ms": ms for (event, hook), ms in median_ms.items()}
-    for event in ("postqueuejob", "queuejob"):
-        figures[f"{event}_over_empty"] = median_ms[event, "hpcpower"] / median_ms[event, "empty"]
+    figures = {}
+    for name, event in EVENTS.items():
+        figures[f"{name}_empty_ms"] = median_ms[event, "empty"]
+        figures[f"{name}_over_empty"] = median_ms[event, "hpcpower"] / median_ms[event, "empty"]
     return {key: round(value, 3) for key, value in figures.items()} | {"unannotated_jobs": missed}
 
 

@@ -134,6 +134,8 @@ class Soak:
             elapsed_s, last_s = self.age_s - last_s, self.age_s
             drawn_w = sum(node.advance(elapsed_s) for node in self.site.nodes.values())
             self.power.append((drawn_w, CUT_W if last_s >= self.binds_from_s else BUDGET_W))
+            if drawn_w > self.power[-1][1] and len(self.power) % 5 == 0:
+                self.say(f"drawing {drawn_w:.0f} W")
             for name, node in self.site.nodes.items():
                 orphaned = node.capped and not node.gpus.cards[0].util_pct
                 orphaned_s[name] = orphaned_s[name] + elapsed_s if orphaned else 0.0

@@ -60,7 +60,7 @@ def pair():
         shared = QUICK | {"store_url": postgres.new_url()}
         first = stack.enter_context(PrivateDaemon(folder / "a", slurm, **shared))
         beside_backup = {"kind": "slurm", "slurm_conf": slurm.conf_path}
-        second = stack.enter_context(PrivateDaemon(folder / "b", scheduler=beside_backup, **shared))
+        second = stack.enter_context(PrivateDaemon(folder / "b", **shared | {"scheduler": beside_backup}))
         stack.enter_context(backup_controller(slurm, second))
         clusters = [Cluster(folder, slurm, daemon, stack) for daemon in (first, second)]
         for cluster in clusters:

@@ -16,6 +16,7 @@ from support.services import open_folder
 pytestmark = pytest.mark.pbs
 IDLE_W, RATED_W, JOB_W = 100, 1700, 400
 NODE_W = RATED_W - IDLE_W
+EVENTS = "queuejob,postqueuejob,modifyjob,runjob"
 
 
 class PbsCluster(Cluster):
@@ -58,7 +59,7 @@ def shared():
         daemon = stack.enter_context(PrivateDaemon(folder, **QUICK | {"hardware": hardware, "scheduler": scheduler}))
         # A busy test machine would miss the real deadline now and then.
         settings = {"socket": daemon.submit_socket, "policy": daemon.state_dir / "plugin.policy", "deadline_ms": 1000}
-        pbs.add_hook("hpcpower", sources.pbs_hooks() / "server_hook.py", "postqueuejob,modifyjob,runjob", settings)
+        pbs.add_hook("hpcpower", sources.pbs_hooks() / "server_hook.py", EVENTS, settings)
         events, notices = "execjob_begin,execjob_end,exechost_periodic", {"notice_dir": folder / HOST / "notices"}
         pbs.add_hook("hpcpower_node", sources.pbs_hooks() / "node_hook.py", events, notices, ",freq=2")
         cluster = PbsCluster(folder, pbs, daemon, stack)
@@ -97,7 +98,7 @@ def test_500_submissions_in_a_row_are_annotated_across_interpreter_restarts(clus
         assert shown.count(f"Resource_List.watts = {JOB_W}\n") == 500
         assert pbs.server_log().count("Restarting Python interpreter") >= restarts + 3
     finally:
-        pbs.qmgr('set hook hpcpower event="postqueuejob,modifyjob,runjob"', "unset server python_restart_min_interval")
+        pbs.qmgr(f'set hook hpcpower event="{EVENTS}"', "unset server python_restart_min_interval")
         pbs.cancel_all()
         cluster.daemon.stop()
         cluster.daemon.config_path.write_text(config)

@@ -290,3 +290,19 @@ def test_a_new_job_that_has_been_measured_once_outweighs_the_trained_model():
     label = Label(600, source=LabelSource.SENSORS)
     learner.ended(Job(RunKey("", "new", start_s), request, JobState.ENDED, start_s, start_s + 500, label), 1.5e9)
     assert learner.predict(request, 1.6e9, Hardware()).avg_node_w == pytest.approx(600, rel=0.2)
+
+
+def test_small_jobs_set_no_bound_for_a_whole_node_and_do_not_hide_another_users_whole_node_job():
+    learner, hardware = Learner(ModelSettings()), Hardware(idle_node_w=100, rated_node_w=900, cpus=8)
+
+    def ran(number, request, node_w):
+        label, start_s = Label(node_w, source=LabelSource.SENSORS), 3600 * number
+        job = Job(RunKey("", str(number), start_s), request, JobState.ENDED, start_s, start_s + 60, label)
+        learner.ended(job, job.end_s)
+
+    whole = Request(user="ada", name="train", cpus=8, exclusive=True)
+    for number in range(300):
+        ran(number, Request(user="ada", name="post", cpus=1), 50)
+    assert learner.predict(whole, 2e6, hardware).upper_node_w == pytest.approx(900)
+    ran(300, whole._replace(user="bob"), 700)
+    assert learner.predict(whole, 2e6, hardware).avg_node_w > 5 * 50

@@ -29,7 +29,7 @@ SWITCHES = "SwitchName=left Nodes=n[1-2]\nSwitchName=right Nodes=n[3-4],h1\nSwit
 def shared():
     files = {"resources.yaml": RACKS, "topology.conf": SWITCHES}
     slurm = {"extra_files": files, "extra_conf": ["TopologyPlugin=topology/tree"], "licences": {"a": 2, "b": 2}}
-    with new_slurm(), running_cluster(slurm=slurm) as cluster:
+    with new_slurm(), running_cluster(slurm=slurm | {"accounting": True}) as cluster:
         yield cluster
 
 
@@ -98,7 +98,10 @@ def test_pyslurm_reads_what_squeue_does(cluster):
                 for rows in (library, commands)
             )
             assert (len(by_library), library.fallbacks) == (9, 0)
-            assert by_library == by_commands
+            assert by_library.keys() == by_commands.keys()
+            for key, queued in by_library.items():
+                assert set(queued.after) == set(by_commands[key].after)
+                assert queued._replace(after=()) == by_commands[key]._replace(after=())
             slurm.sbatch("--hold", b"--job-name=\xff")
             assert sum(q.job.state is not JobState.ENDED for q in QueueReader(library).read(site).jobs) == 10
         finally:

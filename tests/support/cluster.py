@@ -1,6 +1,7 @@
 """The whole product at once: a private Slurm, the daemon, and real collectors on stand-in meters."""
 
 import contextlib
+import os
 import pathlib
 import re
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ QUICK = {
     "budget": {"ramp_pct_per_min": 1e6, "lease_s": 5},
     "control": {"settle_s": 1, "fall_half_life_s": 0.5, "stale_s": 8, "surprise": 1, "swing_cover": 0, "risk": 0.5},
     "telemetry": {"window_s": 1},
+    "scheduler": {"reader": os.environ.get("HPCPOWER_TEST_READER", "auto")},
 }
 
 

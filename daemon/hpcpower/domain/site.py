@@ -31,6 +31,7 @@ class Site:
     partitions: Mapping[str, Partition] = field(default_factory=dict)
     default_partition: str = ""
     accounting: bool = False
+    counts_gpus: bool = False  # among each job's tracked resources
     admin_uids: frozenset[int] = frozenset({0})
     qos_preempts: Mapping[str, frozenset[str]] = field(default_factory=dict)
     switches: Mapping[str, str] = field(default_factory=dict)  # by node: the leaf switch that it hangs on

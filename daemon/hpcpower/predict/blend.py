@@ -21,7 +21,7 @@ FIRST_WEIGHTS = {
     WITH_SIBLINGS: (1.0, 0.5, 0.1, 0.2, 0.05, 3.0),
     SEVERAL_NODES: (1.0, 2.5, 0.3, 0.1, 0.05, 3.0),
     SEVERAL_WITH_SIBLINGS: (1.0, 2.5, 0.3, 0.1, 0.05, 3.0),
-    NEWCOMER: (0.1, 0.02, 0.02, 1.0, 0.02, 3.0),
+    NEWCOMER: (0.05, 0.01, 0.01, 1.0, 0.01, 3.0),
 }
 SHARPNESS = 7  # a source with a tenth more error gets half the weight
 MEMORY = 0.0001

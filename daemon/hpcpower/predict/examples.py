@@ -21,4 +21,4 @@ class Estimate(NamedTuple):
     upper: float | None = None
     above: float | None = None  # from the average to the maximum
     below: float | None = None  # from the minimum to the average
-    runtime: float | None = None  # the square root of its seconds
+    runtime: float | None = None  # log(1 + seconds)

@@ -82,7 +82,7 @@ def fit_boosted(examples: Sequence[Example]) -> BoostedModel:
         sample = _sample(examples, terms)
     # The minutes of error are in the long jobs. Weights from the outcome itself would bias the answer upwards.
     expected_s = sample.inputs[:, _USUAL_RUNTIME].max(axis=1).clip(SHORT_JOB_S)
-    outputs["runtime"] = _grow(sample, _RUNTIME, np.sqrt(sample.runtime_s), sample.by_job * np.sqrt(expected_s), 40)
+    outputs["runtime"] = _grow(sample, _RUNTIME, np.log1p(sample.runtime_s), sample.by_job * expected_s**0.3, 40)
     forest = Forest.of(list(outputs.values()))
     return BoostedModel(terms, list(outputs), forest, len(examples), examples[-1].job.end_s or 0)
 

@@ -1,7 +1,7 @@
 """Answers a request from the model, recent similar jobs and the calibration."""
 
 from collections.abc import Sequence
-from math import exp, inf, log
+from math import exp, expm1, inf, log
 from operator import mul
 from typing import NamedTuple
 
@@ -133,7 +133,7 @@ class Predictor:
         if estimate.upper is not None and running == ABSENT:
             raw_upper += max(estimate.upper - avg, 0) * (SPREAD_LEFT_BY_SIBLINGS if kind == SIBLING_ENDED else 1)
         # A field that is new for this job can mislead the trees, but not below what its like have always drawn.
-        raw_upper = max(raw_upper, min(latest, lasting))
+        raw_upper = max(raw_upper, latest if setting == NEWCOMER else min(latest, lasting))
         kind += WAITED * (now_s > submit_s)
         high = avg + above
         upper, upper_max = self._bounds(request, hardware, kind, raw_upper, above)
@@ -144,7 +144,7 @@ class Predictor:
 
     def _bounds(self, request: Request, hardware: Hardware, kind: int, raw: float, above: float) -> tuple[float, float]:
         recent = self.recent
-        if recent.knows_partition(request):
+        if recent.knows_partition(request) and recent.knows_share(request):
             highest = log(recent.highest_node_w) if len(recent.jobs) >= ENOUGH_JOBS else inf
             if margins := self.calibration.margins.get(kind):
                 upper = raw + margins[0] if kind % WAITED == SIBLING_RUNNING else min(raw + margins[0], highest)
@@ -186,7 +186,7 @@ def _gap(parts: Sequence[float], pooled: float, by_model: float | None, by_token
 def _runtime_s(request: Request, estimate: Estimate, values: list[float]) -> float | None:
     limit_s = request.time_limit_s
     if estimate.runtime is not None:
-        runtime_s: float | None = max(estimate.runtime, 0) ** 2
+        runtime_s: float | None = expm1(estimate.runtime)
     else:
         runtime_s = next((each for each in values[_USUAL_S :: len(GROUP_COLUMNS)] if each != ABSENT), limit_s)
     return None if runtime_s is None else float(min(max(runtime_s, 1), limit_s or inf))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hpcpower.domain.job import Job, LabelSource, Request
 from hpcpower.learning.linear import OnlineLinear
-from hpcpower.predict.traits import GROUPS, NUMBERS, SAME_NAME, SIMILAR_NAME, GroupKey, group_keys, traits
+from hpcpower.predict.traits import GROUPS, NUMBERS, SAME_NAME, SIMILAR_NAME, SIZE, GroupKey, group_keys, traits
 
 MAX_ENTRIES = 150_000
 REMEMBERED_JOBS = 3000
@@ -72,7 +72,7 @@ class Recent:
         self.has_min = self.has_max = False
         self._label_source = LabelSource.TABLE
         self._partitions: set[str] = set()
-        self._most_node_gpus = -1.0
+        self._most_node_gpus = self._most_node_cpus = -1.0
         self._by_tokens = (OnlineLinear(), OnlineLinear(), OnlineLinear())  # average, maximum, minimum
 
     def knows_hardware(self, request: Request) -> bool:
@@ -84,13 +84,19 @@ class Recent:
         partitions = self._partitions
         return "" in partitions or not request.partition or partitions.issuperset(request.partition.split(","))
 
+    def knows_share(self, request: Request) -> bool:
+        """Collectors give a job its share of the node, so narrower jobs set no limit for this one."""
+        return self._label_source is not LabelSource.SENSORS or _node_cpus(request) <= self._most_node_cpus
+
     def is_newcomer(self, keys: tuple[GroupKey, ...]) -> bool:
-        """It has run before, but too seldom for the trees to know its name, and its label is its own.
+        """Its name or its size has run, but too seldom for the trees to know it, and labels are the jobs' own.
 
         A table may give a shared node's whole draw, which says more of the job's neighbours than of the job.
         """
-        seldom = self.power.get(keys[SIMILAR_NAME], _NO_POWER).jobs <= NEWCOMER_JOBS
-        return seldom and keys[SAME_NAME] in self.power and self._label_source is not LabelSource.TABLE
+        power = self.power
+        if self._label_source is LabelSource.TABLE or power.get(keys[SIMILAR_NAME], _NO_POWER).jobs > NEWCOMER_JOBS:
+            return False
+        return keys[SAME_NAME] in power or 0 < power.get(keys[SIZE], _NO_POWER).jobs <= NEWCOMER_JOBS
 
     def row(self, request: Request, keys: tuple[GroupKey, ...], submit_s: float, now_s: float) -> list[float]:
         numbers, _, _, slots, _ = traits(request)
@@ -192,6 +198,11 @@ class Recent:
         self.has_max |= label.max_node_w is not None
         self._partitions.add(request.partition)
         self._most_node_gpus = max(self._most_node_gpus, request.gpus / request.nodes)
+        self._most_node_cpus = max(self._most_node_cpus, _node_cpus(request))
+
+
+def _node_cpus(request: Request) -> float:
+    return math.inf if request.exclusive else (request.cpus or 0) / request.nodes
 
 
 _new = tuple.__new__  # a third of the time that a named tuple's own constructor takes

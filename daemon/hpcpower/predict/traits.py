@@ -11,6 +11,7 @@ from hpcpower.learning.linear import slots
 GroupKey = tuple[object, ...]
 
 MAX_NAME_PARTS = 14
+FEW_CPUS = 4
 BATCH_S, SESSION_S = 120, 1800
 # From the most particular to the most general.
 GROUPS = (
@@ -69,7 +70,8 @@ def traits(request: Request) -> Traits:
             (SAME_NAME, user, name, size, mem_mb, limit_s),
             (SIMILAR_NAME, user, partition, node_gpus, *words),
             (USER_AND_SIZE, user, size, limit_s),
-            (USER, user),
+            # A user's one-core jobs say little about their whole-node ones.
+            (USER, user, node_gpus > 0, exclusive or node_cpus > FEW_CPUS),
             (SIZE, size),
             (NODE_KIND, partition, node_gpus),
         ),

@@ -15,7 +15,7 @@ from hpcpower.store.folder import StateFolder
 
 SETUP = "hpcpowerctl setup pbs --apply"
 # Either of a pair will do.
-_ALIKE = {"postqueuejob": "queuejob", "execjob_epilogue": "exechost_periodic"}
+_ALIKE = {"execjob_epilogue": "exechost_periodic"}
 
 
 class PbsChecks:

@@ -81,9 +81,9 @@ class Server:
 
 
 def hooks_for(server: Server, config: Config) -> tuple[Hook, Hook]:
-    # postqueuejob, from 23.06, knows the queue that a job was routed to.
+    # postqueuejob, from 23.06, knows the queue that a job was routed to, but PBS drops its changes to an array.
     version = [int(part) for part in re.findall(r"\d+", server.settings.get("pbs_version", ""))]
-    queued = "postqueuejob" if version >= [23, 6] else "queuejob"
+    queued = "queuejob,postqueuejob" if version >= [23, 6] else "queuejob"
     paths = {"socket": config.submit_socket, "policy": StateFolder(config.state_dir).policy}
     moved = {key: str(path) for key, path in paths.items() if path != getattr(Places(), key)}
     return (

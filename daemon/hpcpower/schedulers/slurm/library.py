@@ -47,7 +47,9 @@ class LibraryRows:
                 log.warning("the queue is not read with pyslurm", why=self._unusable)
         if self._unusable and self._required:
             raise UnavailableError(f'{self._unusable}; install a matching one, or set scheduler.reader = "auto"')
-        if not self._unusable:
+        # pyslurm 25.11 cannot read `--gpus=N`, which then shows only among the tracked resources.
+        misses_gpus = not site.counts_gpus and any(partition.gpus for partition in site.partitions.values())
+        if not self._unusable and (self._required or not misses_gpus):
             try:
                 users: dict[int, str] = {}
                 return [self._cells(job, users) for job in self._pyslurm.Jobs.load().values()]
@@ -80,13 +82,14 @@ class LibraryRows:
             job_id = f"{array_id}_[{waiting}]" if waiting else f"{array_id}_{job.array_task_id or 0}"
         tres, limit = job.allocated_tres or job.requested_tres, job.time_limit
         sizes = f"{_gpus(tres)},node={_count(tres.node)},mem={_count(tres.mem)}M" if tres else ""
-        after = (job.dependencies or {}).values()
+        per_node = ",".join(f"{name}:{count}" for name, count in job.gres_per_node.items())
+        per_task, after = _gpus(job.tres_per_task), (job.dependencies or {}).values()
         # In the order of Row.
         row = (
             *(raw_id, job_id, waiting, het_id, job.heterogeneous_offset, job.state, job.submit_time, job.start_time),
             *(job.end_time, users[uid], uid, job.account, job.partition, job.qos, job.name, job.num_nodes),
             *(job.max_nodes, job.cpus, job.ntasks, sizes),
-            *map(_gpus, (job.tres_per_node, job.tres_per_job, job.tres_per_task, job.tres_per_socket)),
+            *(per_node, "" if per_node or per_task else _gpus(tres), per_task, ""),
             *(limit, job.resource_sharing, ",".join(job.licenses), job.allocated_nodes),
             "".join(f":{each}" for ids in after if isinstance(ids, list) for each in ids),
             getattr(job, self._note_field),

@@ -80,6 +80,7 @@ def read_survey(run: Runner, settings: Mapping[str, str], qos_preempts: Mapping[
         },
         default_partition=next((row["PartitionName"] for row in shown if row.get("Default") == "YES"), ""),
         accounting="slurmdbd" in settings.get("AccountingStorageType", ""),
+        counts_gpus="gres/gpu" in settings.get("AccountingStorageTRES", "").split(","),
         admin_uids=frozenset({0, *map(int, re.findall(r"\((\d+)\)", settings.get("SlurmUser", "")))}),
         qos_preempts=qos_preempts,
         component_licences=version < "23.02",
