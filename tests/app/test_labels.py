@@ -236,3 +236,9 @@ def test_two_runs_under_one_id_share_no_sample(site):
     site.round(3700)
     runs = site.call("GetJob", admin_pb2.JobQuery(job_id="1"))["jobs"]
     assert [run["energy_j"] for run in runs] == [40 * 500, 120 * 200]
+
+
+def test_a_report_past_the_limit_is_refused_whole(site):
+    with pytest.raises(InputError, match="at most 50,000"):
+        site.report("n1", *[site.sample("n1", "1", 300)] * 50_001)
+    assert site.core.store.curves.heard() == {}

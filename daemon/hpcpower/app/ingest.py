@@ -17,6 +17,7 @@ from hpcpower_proto.v1 import telemetry_pb2 as pb
 
 MAX_NAME_CHARS = 128
 MAX_INTERVAL_S = 3600
+MAX_JOB_SAMPLES = 50_000  # in one report; far more than a segment of a collector's spool holds
 MAX_AGE_S = 366 * 86400
 # Less than this is the network's delay, and correcting for it would only add jitter.
 CLOCK_TOLERANCE_S = 2.0
@@ -108,6 +109,8 @@ class Ingest:
             raise InputError(f"a report needs a node name and a stream id of at most {MAX_NAME_CHARS} characters")
         if self._core.node_states and request.node not in self._core.node_states:
             raise InputError(f"the scheduler has no node {request.node!r}; set the collector's node name")
+        if sum(len(each.jobs) or 1 for each in request.samples) > MAX_JOB_SAMPLES:
+            raise InputError(f"a report may have at most {MAX_JOB_SAMPLES:,} samples of jobs")
         if not math.isfinite(request.sent_at) or any(each.sequence >= 2**63 for each in request.samples):
             raise InputError("a report's time or sequence number is out of range")
 

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +13,7 @@ import click
 
 if TYPE_CHECKING:
     from hpcpower.app.config import Config
+    from hpcpower.reports.page import Table as ReportTable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -109,6 +110,21 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     console = Console()
     # A pipe has no width to fit.
     (console if console.is_terminal else Console(width=1000)).print(table)
+
+
+def print_evaluation(summary: Mapping[str, Any], headline: str, tables: Iterable["ReportTable"], as_json: bool) -> None:
+    if as_json:
+        print_json(summary)
+        return
+    click.echo(headline)
+    for table in tables:
+        click.echo()
+        print_table(table.headers, table.rows, table.title)
+    for key, text in (("skipped_rows", "rows skipped"), ("without_power", "jobs without power")):
+        for reason, count in summary.get(key, {}).items():
+            click.echo(f"{count:,} {text}: {reason}", err=True)
+    for note in summary.get("notes", ()):
+        click.echo(note, err=True)
 
 
 def print_fields(fields: Iterable[tuple[str, object]]) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from hpcpower.cli.common import json_option, print_json, print_table, progress, reader_options
+from hpcpower.cli.common import json_option, print_evaluation, progress, reader_options
 from hpcpower.forecast.gpu.settings import MEMBERS, MODELS, PAPER_SIZES, SHORTEST_STEP_S, GpuSettings
 
 if TYPE_CHECKING:
@@ -77,12 +77,4 @@ def command(file: Path, as_json: bool, **given: Any) -> None:
         summary = evaluate_file(
             source_of(file, given), settings, output=given["output"], page=given["html"], progress=advance
         )
-    for note in summary["notes"]:
-        click.echo(note, err=True)
-    if as_json:
-        print_json(summary)
-        return
-    click.echo(headline(summary))
-    for table in tables(summary):
-        click.echo()
-        print_table(table.headers, table.rows, table.title)
+    print_evaluation(summary, headline(summary), tables(summary), as_json)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from hpcpower.cli.common import json_option, print_json, print_table, progress, reader_options
+from hpcpower.cli.common import json_option, print_evaluation, progress, reader_options
 from hpcpower.predict.settings import MODELS, PUBLISHED_MODELS, ModelSettings
 
 DEFAULTS = ModelSettings()
@@ -103,15 +103,4 @@ def command(files: tuple[Path, ...], reading: dict[str, Any], as_json: bool, **g
         summary = evaluate_files(
             files, reading, plan, curves=given["curves"], output=given["output"], page=given["html"], progress=advance
         )
-    if as_json:
-        print_json(summary)
-        return
-    click.echo(headline(summary))
-    for table in tables(summary):
-        click.echo()
-        print_table(table.headers, table.rows, table.title)
-    for key, text in (("skipped_rows", "rows skipped"), ("without_power", "jobs without power")):
-        for reason, count in summary[key].items():
-            click.echo(f"{count:,} {text}: {reason}", err=True)
-    for note in summary["notes"]:
-        click.echo(note, err=True)
+    print_evaluation(summary, headline(summary), tables(summary), as_json)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from hpcpower.cli.common import json_option, print_json, print_table, progress, reader_options
+from hpcpower.cli.common import json_option, print_evaluation, progress, reader_options
 from hpcpower.cli.evaluate_gpu import INPUT, OUTPUT, changed
 from hpcpower.forecast.load.settings import METRICS, MODELS, PAPER_SIZES, PARTS, LoadSettings
 
@@ -76,10 +76,4 @@ def command(nodes: Path, reading: dict[str, Any], as_json: bool, **given: Any) -
     files = Files(nodes, given["jobs"], given["placement"], given["dependencies"])
     with progress("Training") as advance:
         summary = evaluate_files(files, reading, plan, output=given["output"], page=given["html"], progress=advance)
-    if as_json:
-        print_json(summary)
-        return
-    click.echo(headline(summary))
-    for table in tables(summary):
-        click.echo()
-        print_table(table.headers, table.rows, table.title)
+    print_evaluation(summary, headline(summary), tables(summary), as_json)

@@ -1,17 +1,20 @@
 """hpcpowerctl evaluate running"""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from hpcpower.cli.common import Function, json_option, print_json, print_table, progress, reader_options
+from hpcpower.cli.common import (
+    Function,
+    json_option,
+    print_evaluation,
+    progress,
+    reader_options,
+)
 from hpcpower.forecast.settings import DEFAULT, MODELS, PAPER_MODELS, ForecastSettings
-
-if TYPE_CHECKING:
-    from hpcpower.reports.page import Table
 
 INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -58,18 +61,6 @@ def forecast_options(warmup_days: float, baselines: str) -> Callable[[Function],
     return decorate
 
 
-def print_summary(summary: dict[str, Any], headline: str, tables: Iterable["Table"], as_json: bool) -> None:
-    if as_json:
-        print_json(summary)
-    else:
-        click.echo(headline)
-        for table in tables:
-            click.echo()
-            print_table(table.headers, table.rows, table.title)
-    for note in (*summary["notes"], *(f"{n:,} rows skipped: {why}" for why, n in summary["skipped_rows"].items())):
-        click.echo(note, err=True)
-
-
 @click.command()
 @click.argument("jobs", type=INPUT)
 @click.argument("curves", type=INPUT)
@@ -87,4 +78,4 @@ def command(jobs: Path, curves: Path, reading: dict[str, Any], as_json: bool, **
     baselines = given.pop("baselines") or ()
     with progress("Replaying") as advance:
         summary = evaluate_files(jobs, curves, reading, settings, baselines, progress=advance, **given)
-    print_summary(summary, headline(summary), tables(summary), as_json)
+    print_evaluation(summary, headline(summary), tables(summary), as_json)

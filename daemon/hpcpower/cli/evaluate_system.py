@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from hpcpower.cli.common import progress, reader_options
-from hpcpower.cli.evaluate_running import INPUT, forecast_options, print_summary
+from hpcpower.cli.common import print_evaluation, progress, reader_options
+from hpcpower.cli.evaluate_running import INPUT, forecast_options
 from hpcpower.forecast.settings import ForecastSettings
 
 
@@ -37,4 +37,4 @@ def command(jobs: Path, schedule: str, reading: dict[str, Any], as_json: bool, *
         baselines = ("tpc",) if logged else ()
     with progress("Replaying") as advance:
         summary = evaluate_files(jobs, reading, settings, baselines, logged=logged, progress=advance, **given)
-    print_summary(summary, headline(summary), tables(summary), as_json)
+    print_evaluation(summary, headline(summary), tables(summary), as_json)
