@@ -28,7 +28,7 @@ ON_STORE = (
     "backup {folder}/{way}.db",
     "train",
 )
-ON_DAEMON = ("nodes", "top --once", "forecast", "doctor")
+ON_DAEMON = ("nodes", "top --once", "forecast")
 
 
 def measure(folder: Path, jobs: int) -> dict[str, float]:

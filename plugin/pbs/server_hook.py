@@ -344,7 +344,11 @@ def waits(job):
 
 
 def on_queuejob(settings, event):
-    annotate(settings, event.requestor, text_of(event.job.queue), event.job)
+    """A job for a routing queue is left until it arrives, unless it is an array: PBS drops later changes to those."""
+    job = event.job
+    routed = getattr(job.queue, "queue_type", None) == pbs.QTYPE_ROUTE
+    if not (routed and hasattr(pbs, "POSTQUEUEJOB") and job.array_indices_submitted is None):
+        annotate(settings, event.requestor, text_of(job.queue), job)
 
 
 def on_postqueuejob(settings, event):

@@ -32,8 +32,8 @@ def test_limits_come_back_when_the_daemon_or_the_collector_is_killed_and_when_th
         pid = int(cluster.wait(lambda: written.exists() and written.read_text()))
         for card in gpus.cards:
             card.power_mw, card.util_pct, card.pid = 390_000, 100, pid
-        cluster.set_power("n1", IDLE_W + 800)
         cluster.set_budget(600)
+        cluster.set_power("n1", IDLE_W + 800)
 
         def capped():
             return max(gpus.limits_w()) < 400

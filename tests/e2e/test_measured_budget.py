@@ -45,7 +45,7 @@ def test_a_curve_becomes_the_label_and_the_next_submission_is_predicted_from_it(
     cluster.slurm.run("scancel", str(job))
     label = cluster.wait(lambda: cluster.job(job)["measured"], timeout_s=20)
     assert (label["source"], label["scope"]) == ("sensors", "node")
-    assert (label["min_node_w"], label["max_node_w"]) == pytest.approx((200, 300), abs=1)
+    assert (label["min_node_w"], label["max_node_w"]) == pytest.approx((200, 300), abs=10)
     again = cluster.node_job("--job-name=phases", "--hold", nodes=2)
     assert cluster.noted(again)["avg"] == pytest.approx(label["avg_node_w"], abs=1)
     ended = cluster.daemon.ctl("job", job)

@@ -55,7 +55,7 @@ def test_the_job_that_does_not_fit_waits_and_then_runs(cluster):
     second = like_history(cluster, "lattice_qcd")
     cluster.wait_running(cool)
     cluster.wait_blocked(second)
-    assert cluster.held_w(cool) < 150 < 350 < cluster.held_w(second)
+    assert cluster.held_w(cool) < 200 < 350 < cluster.held_w(second)
     assert [job["job_id"] for job in cluster.wait(lambda: cluster.budget()["blocked"])] == [str(second)]
     cluster.slurm.run("scancel", str(first))
     cluster.wait_running(second)

@@ -135,7 +135,7 @@ def test_an_owner_cannot_touch_the_watts_and_a_resize_raises_them(cluster):
     cluster.set_budget(4000)
     job, running = cluster.submit("-h"), cluster.submit("-l", "walltime=600")
     assert cluster.pbs.run("qalter", "-l", "watts=1", job, user=USER, check=False).returncode
-    assert cluster.pbs.run("qsub", "-l", "watts=1", "--", "/bin/true", user=USER, check=False).returncode
+    assert cluster.held_w(cluster.submit("-h", "-l", "watts=1")) == JOB_W
     cluster.daemon.send_signal(signal.SIGSTOP)
     try:
         cluster.pbs.run("qalter", "-l", "select=1:ncpus=16", job, user=USER)

@@ -150,6 +150,15 @@ def test_postqueuejob_acts_once_and_only_in_an_execution_queue(pbs):
     assert after(route=True) is after(job_state="RUNNING") is after(array_index=3) is None
 
 
+def test_of_the_jobs_for_a_routing_queue_only_an_array_is_charged_before_it_arrives(pbs, folder):
+    (folder / "policy").write_text(policy("main enforce=1 node_w=220", "* enforce=1 node_w=220"))
+    charged = [
+        pbs.fire("QUEUEJOB", pbs.job("route", route=True, array_indices_submitted=indices)).Resource_List.watts
+        for indices in (None, "1-9")
+    ]
+    assert charged == [None, 150]
+
+
 def test_an_alteration_only_raises_a_waiting_jobs_watts(pbs):
     def altered(state="HELD", **changes):
         before = pbs.job("main", job_state=state, select="2:ncpus=1", place="scatter", watts=300, euser="ada")

@@ -11,7 +11,10 @@ EVENTS |= {"EXECJOB_BEGIN": 64, "EXECJOB_EPILOGUE": 256, "EXECJOB_END": 512, "EX
 STATES = {"TRANSIT": 0, "QUEUED": 1, "HELD": 2, "WAITING": 3, "RUNNING": 4}
 BUILT_IN = ("select", "place", "nodes", "ncpus", "mem", "walltime", "energy")
 OURS = ("watts", "hpcpower_note", "hpcpower_joules", "hpcpower_seconds")
-_ATTRIBUTES = "Job_Name euser project Account_Name executable argument_list array_index job_state run_count exec_vnode"
+_ATTRIBUTES = (
+    "Job_Name euser project Account_Name executable argument_list array_index array_indices_submitted job_state "
+    "run_count exec_vnode"
+)
 
 
 class RejectedError(Exception):
