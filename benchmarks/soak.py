@@ -148,6 +148,7 @@ class Soak:
         while not self.ended.wait(2):
             if self.failing.is_set():
                 continue
+            self.resume_nodes()
             listed = site.slurm.run("squeue", "-h", "-r", "-pmain,other", "-o%T %r", check=False)
             # A controller that crashes can hold a job whose launch it lost, or start it minutes later.
             rows = [row for row in listed.stdout.splitlines() if not re.search("Held|held|BeginTime", row)]
@@ -159,6 +160,13 @@ class Soak:
             self.longest_stall_s = max(self.longest_stall_s, stalled_s)
             with contextlib.suppress(psutil.Error, KeyError):
                 self.memory.append((self.age_s, *map(_rss_mb, (site.daemon.pid, site.slurm.controller_pid))))
+
+    def resume_nodes(self) -> None:
+        """After a crash Slurm gives out job ids again, and drains each node that still runs the earlier job."""
+        for line in self.site.slurm.run("sinfo", "-aNh", "-tdrain", "-o%N %E", check=False).stdout.splitlines():
+            name, _, reason = line.partition(" ")
+            if reason == "Duplicate jobid":
+                self.site.slurm.run("scontrol", "update", f"nodename={name}", "state=resume", check=False)
 
     def run(self) -> dict[str, object]:
         self.set_budget(BUDGET_W)

@@ -343,12 +343,19 @@ def waits(job):
     return job.job_state in (pbs.JOB_STATE_QUEUED, pbs.JOB_STATE_HELD, pbs.JOB_STATE_WAITING, pbs.JOB_STATE_TRANSIT)
 
 
+def routes(settings, name):
+    """Asking PBS takes time, and the policy names execution queues alone."""
+    name = name or str(pbs.server().default_queue)
+    if name in (read(settings["policy"], parse_policy) or {}):
+        return False
+    return any(queue.name == name and queue.queue_type == pbs.QTYPE_ROUTE for queue in pbs.server().queues())
+
+
 def on_queuejob(settings, event):
     """A job for a routing queue is left until it arrives, unless it is an array: PBS drops later changes to those."""
-    job = event.job
-    routed = getattr(job.queue, "queue_type", None) == pbs.QTYPE_ROUTE
-    if not (routed and hasattr(pbs, "POSTQUEUEJOB") and job.array_indices_submitted is None):
-        annotate(settings, event.requestor, text_of(job.queue), job)
+    job, name = event.job, text_of(event.job.queue)
+    if not (hasattr(pbs, "POSTQUEUEJOB") and job.array_indices_submitted is None and routes(settings, name)):
+        annotate(settings, event.requestor, name, job)
 
 
 def on_postqueuejob(settings, event):

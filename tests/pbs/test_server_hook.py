@@ -153,7 +153,7 @@ def test_postqueuejob_acts_once_and_only_in_an_execution_queue(pbs):
 def test_of_the_jobs_for_a_routing_queue_only_an_array_is_charged_before_it_arrives(pbs, folder):
     (folder / "policy").write_text(policy("main enforce=1 node_w=220", "* enforce=1 node_w=220"))
     charged = [
-        pbs.fire("QUEUEJOB", pbs.job("route", route=True, array_indices_submitted=indices)).Resource_List.watts
+        pbs.fire("QUEUEJOB", pbs.job("route", array_indices_submitted=indices)).Resource_List.watts
         for indices in (None, "1-9")
     ]
     assert charged == [None, 150]

@@ -70,7 +70,9 @@ class StandInPbs:
             LOG_WARNING=4,
             hook_config_filename=str(config_path),
             logmsg=lambda level, text: self.logged.append(text),
-            server=lambda: types.SimpleNamespace(default_queue=Wrapped("main")),
+            server=lambda: types.SimpleNamespace(
+                default_queue=Wrapped("main"), queues=lambda: [types.SimpleNamespace(name="route", queue_type=2)]
+            ),
             get_local_nodename=lambda: "n1",
         )
         monkeypatch.setitem(sys.modules, "pbs", self.module)
