@@ -52,8 +52,8 @@ LIMITS = {
     "sequence_gaps": 0,
     "longest_cap_without_job_s": 30,
     "caps_left": 0,
-    "daemon_growth_pct": 10,
-    "slurmctld_growth_pct": 10,
+    "daemon_growth_mb": 15,
+    "slurmctld_growth_mb": 4,
     "unexpected_errors": 0,
     "problems_left": 0,
 }
@@ -218,8 +218,9 @@ class Soak:
             "capped_node_s": self.capped_ticks * TICK_S,
             "longest_cap_without_job_s": self.longest_orphan_cap_s,
             "daemon_mb": late[0],
-            "daemon_growth_pct": 100 * (late[0] / early[0] - 1),
-            "slurmctld_growth_pct": 100 * (late[1] / early[1] - 1),
+            "daemon_growth_mb": late[0] - early[0],
+            "slurmctld_mb": late[1],
+            "slurmctld_growth_mb": late[1] - early[1],
             "unexpected_errors": self.site.daemon.log_path.read_text().count("Traceback"),
         }
 

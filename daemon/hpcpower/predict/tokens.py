@@ -12,7 +12,7 @@ MAX_TOKENS = 16
 _PIECE = re.compile(
     r"""
       (?P<stop> <<(?!<) )
-    | (?P<comment> \#[^\n]* )
+    | (?P<comment> \#[^\n]*+ (?: \n++ \#[^\n]*+ )*+ )
     | (?P<joined> \\\r?\n )
     | (?P<redirect> <<< | \d?[<>]+[&|]? | &>+ )
     | (?P<end> [\n;|&] )
@@ -52,7 +52,7 @@ def _commands(text: str) -> Iterator[list[str]]:
     for piece in _PIECE.finditer(text):
         kind = piece.lastgroup
         word = piece[0] if kind == "word" else ""
-        nested = re.search(r"\$\([^)]*[\"'(]", word)
+        nested = "$(" in word and re.search(r"\$\([^)]*[\"'(]", word)
         if kind == "stop" or nested or word in ("case", "=~") or (word == "exit" and not words):
             break  # what follows may be text or patterns, which would read as commands
         if kind == "word" and not redirected:

@@ -1,6 +1,7 @@
 """The core process: owns the store, starts the others, and runs the round until it is told to stop."""
 
 import contextlib
+import ctypes
 import gc
 import grp
 import os
@@ -24,6 +25,8 @@ from hpcpower.service.sockets import group_id
 from hpcpower.service.trainer import Trainer
 from hpcpower_collector.system import notify_systemd
 
+M_ARENA_MAX = -8
+
 log = structlog.get_logger()
 
 
@@ -31,6 +34,8 @@ def serve(config: Config) -> None:
     os.umask(0o077)
     # Each collector keeps a connection open.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # glibc would give each of the servers' threads a heap of its own, and keep every one at its peak.
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
     # A full collection walks every queued job, and the round makes few cycles.
     gc.set_threshold(50_000, 20, 100)
     set_up_logging(config.log_level, "core")
