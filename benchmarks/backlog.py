@@ -21,7 +21,7 @@ SDIAG = {
 
 def observe(folder: Path, pending: int, watch_s: float, *, ours: bool) -> dict[str, float]:
     """Without hpcpower, a plain licence holds the same three jobs, so both schedulers face the same queue."""
-    conf = [f"MaxJobCount={2 * pending + 1000}", "SchedulerParameters=bf_licenses", "SlurmctldDebug=error"]
+    conf = [f"MaxJobCount={2 * pending + 1000}", "SchedulerParameters=bf_licenses"]
     with contextlib.ExitStack() as stack:
         slurm = stack.enter_context(PrivateSlurm(folder, watts=5000 if ours else 1200, plugin=ours, extra_conf=conf))
         if ours:

@@ -1,6 +1,7 @@
 """Simulated collectors: each has its own TLS connection on loopback, and a fresh MUNGE credential for each call."""
 
 import asyncio
+import os
 import resource
 import time
 from pathlib import Path
@@ -25,6 +26,8 @@ class Sent(NamedTuple):
 
 
 def report_from(nodes: int, reports: int, address: str, ca_file: Path, munge_socket: Path) -> Sent:
+    # Real nodes have cores of their own, and would never make a submission wait for one.
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     credentials = grpc.ssl_channel_credentials(ca_file.read_bytes())
 

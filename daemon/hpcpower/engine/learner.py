@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from hpcpower.domain.hardware import Hardware
 from hpcpower.domain.job import Job, Request, RunKey, Scope
 from hpcpower.domain.prediction import Prediction
@@ -24,6 +26,8 @@ MIN_REFIT_GAP_S = 3 * 3600
 REFIT_GROWTH = 0.25
 RECALIBRATE_JOBS = 10
 SCOPE_SWITCH_JOBS = 50
+
+_NO_ROW = np.zeros(0, np.float32)
 
 
 @dataclass(slots=True)
@@ -68,6 +72,8 @@ class Learner:
 
     def follow(self, job: Job, traces: tuple[Trace, ...] = (), start_s: int | None = None) -> None:
         """Counts a job as waiting, or as running since `start_s`, with the predictions to score at its end."""
+        if self.on_example is None:  # only a fit needs the rows, which are most of a long queue's memory
+            traces = tuple(trace._replace(row=_NO_ROW) for trace in traces)
         old = self._followed.get(job.key)
         if old and old.request == job.request and old.start_s is None and start_s is not None:
             old.traces, old.start_s = traces, start_s

@@ -58,7 +58,8 @@ class _Sample(NamedTuple):
     waited: Array
 
 
-def fit_boosted(examples: Sequence[Example]) -> BoostedModel:
+def fit_boosted(examples: Sequence[Example], *, for_trial: bool = False) -> BoostedModel:
+    """A trial compares averages alone, so a model that is only for one gives nothing else."""
     step = len(examples) // SAMPLED_JOBS + 1
     counts = Counter(term for job, _ in examples[::step] for term in traits(job.request).terms)
     terms = [term for term, _ in counts.most_common(MAX_TERMS)]
@@ -73,6 +74,8 @@ def fit_boosted(examples: Sequence[Example]) -> BoostedModel:
         heavy = NODE_HOURS_WEIGHT * sample.by_node_hours
         weights = sample.by_job * relative + heavy * np.where(sample.waited, 1.5, relative)
         outputs["avg"] = _grow(sample, _POWER, avg, weights, 60)
+        if for_trial:
+            return _model(terms, outputs, examples)
         outputs["sustained"] = _grow(sample, _REQUEST, avg, sample.by_node_hours + 0.1 * sample.by_job, 25)
         outputs["upper"] = _grow(sample, _POWER, avg, sample.by_job + 0.3 * sample.by_node_hours, 30, UPPER_QUANTILE)
         for name, gap in (("above", high - avg), ("below", avg - low)):
@@ -83,6 +86,10 @@ def fit_boosted(examples: Sequence[Example]) -> BoostedModel:
     # The minutes of error are in the long jobs. Weights from the outcome itself would bias the answer upwards.
     expected_s = sample.inputs[:, _USUAL_RUNTIME].max(axis=1).clip(SHORT_JOB_S)
     outputs["runtime"] = _grow(sample, _RUNTIME, np.log1p(sample.runtime_s), sample.by_job * expected_s**0.3, 40)
+    return _model(terms, outputs, examples)
+
+
+def _model(terms: Sequence[str], outputs: dict[str, list[Tree]], examples: Sequence[Example]) -> BoostedModel:
     forest = Forest.of(list(outputs.values()))
     return BoostedModel(terms, list(outputs), forest, len(examples), examples[-1].job.end_s or 0)
 

@@ -53,7 +53,8 @@ def refit(
     if settings.name != DEFAULT_MODEL and not rehearse:
         return Training(_fit(examples, settings, embedder), count, "trained")
     held = min(int(count * HOLDOUT_SHARE), MAX_HOLDOUT_JOBS)
-    rehearsal = _fit(examples[:-held], settings, embedder)
+    earlier = examples[:-held]
+    rehearsal = _fit(earlier, settings, embedder) if rehearse else fit_boosted(earlier, for_trial=True)
     holdout = [each for each in examples[-held:] if each.job.label]
     errors = _errors(rehearsal, holdout, embedder)
     mape, incumbent_mape = _mean(errors), None
@@ -64,7 +65,7 @@ def refit(
             mape, incumbent_mape = _mean(errors[unseen]), _mean(old_errors[unseen])
             if _clearly_positive((errors - old_errors)[unseen]):
                 return Training(None, count, "the model in use does better on the newest jobs", mape, incumbent_mape)
-    model = replace(_fit(examples, settings, embedder), rehearsal=rehearsal)  # type: ignore[arg-type]
+    model = replace(_fit(examples, settings, embedder), rehearsal=rehearsal if rehearse else None)  # type: ignore[arg-type]
     return Training(model, count, "trained", mape, incumbent_mape)
 
 

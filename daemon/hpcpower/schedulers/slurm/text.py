@@ -31,8 +31,10 @@ def table(run: Runner, argv: Sequence[str], fields: Sequence[str]) -> Iterator[t
     """Rows of squeue or sinfo, whatever their cells contain."""
     mark = new_delimiter()
     text = run([*argv, "--noheader", "--Format=" + ",".join(f"{field}:{mark}" for field in fields) + "."])
-    for line in text.split(f"{mark}.\n")[:-1]:
-        yield tuple(line.split(mark))
+    start = 0
+    for end in re.finditer(re.escape(f"{mark}.\n"), text):  # a split would hold a long queue a second time
+        yield tuple(text[start : end.start()].split(mark))
+        start = end.end()
 
 
 def value(cell: str) -> str:
