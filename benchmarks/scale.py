@@ -17,7 +17,7 @@ import psutil
 import scale_slurm
 import sqlalchemy as sa
 from scale_nodes import INTERVAL_S, REPORT_S, report_from
-from submit_timing import Timer
+from submit_timing import Timer, wait_until_quiet
 
 from hpcpower.sandbox.daemon import PrivateDaemon
 from hpcpower.sandbox.history import synthetic_history, write_table
@@ -103,6 +103,7 @@ def measure(folder: Path, nodes: int, queued: int, stored: int, reports: int) ->
             daemon.start_watchdog()
             while not daemon.ctl("status")["running_jobs"]:
                 time.sleep(1)
+            wait_until_quiet()
             idle_s = timer.round_trips_s(4000, daemon.submit_socket)
             (folder / "size.json").write_text(
                 json.dumps(json.loads((folder / "size.json").read_text()) | {"queued": queued})

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from sklearn.ensemble import RandomForestRegressor
-from submit_timing import SCRIPT, Timer, empty_server
+from submit_timing import SCRIPT, Timer, empty_server, wait_until_quiet
 
 from hpcpower.domain.job import Job
 from hpcpower.formats.jobs import read_jobs
@@ -63,6 +63,7 @@ def measure(folder: Path, history: Path, calls: int) -> dict[str, float]:
         daemon.ctl("train")
         with daemon, empty_server(folder / "empty.sock") as empty:
             daemon.ctl("budget", "set", 10**6)
+            wait_until_quiet()
             timer.round_trips_s(200, daemon.submit_socket, empty)
             trips_s = timer.round_trips_s(calls, daemon.submit_socket, empty)
             during_s = []
@@ -72,7 +73,7 @@ def measure(folder: Path, history: Path, calls: int) -> dict[str, float]:
                     refit = pool.submit(daemon.ctl, "train")
                     parts = []
                     while not refit.done():
-                        parts.append(timer.round_trips_s(500, daemon.submit_socket, empty)[:, 0])
+                        parts.append(timer.round_trips_s(500, daemon.submit_socket, empty))
                     refit.result()
                     during_s.append(np.concatenate(parts))
             rate, bare_rate = sbatch_rates([ours, bare], max(calls // 500, 2))
@@ -80,13 +81,15 @@ def measure(folder: Path, history: Path, calls: int) -> dict[str, float]:
             if annotated < 0.99 * max(calls // 500, 2) * SBATCH_BLOCK:
                 raise SystemExit(f"only {annotated} jobs were annotated, so the rate means nothing")
     (p50_s, empty_p50_s), (p99_s, empty_p99_s) = np.percentile(trips_s, (50, 99), axis=0)
+    refit_p99_s, refit_empty_p99_s = np.percentile(np.concatenate(during_s), 99, axis=0)
     rf_s = forest_s(jobs)
     return {
         "round_trip_over_empty": p50_s / empty_p50_s,
         "p99_over_empty": p99_s / empty_p99_s,
         "sbatch_rate_over_bare": rate / bare_rate,
         "speedup_over_int_rf": rf_s / p50_s,
-        "refit_p99_over_idle": np.percentile(np.concatenate(during_s), 99) / p99_s,
+        "refit_p99_over_idle": refit_p99_s / p99_s,
+        "refit_p99_over_empty": refit_p99_s / refit_empty_p99_s,
         "round_trip_ms": 1e3 * p50_s,
         "p99_ms": 1e3 * p99_s,
         "empty_ms": 1e3 * empty_p50_s,

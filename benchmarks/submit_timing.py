@@ -10,6 +10,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+import psutil
 
 from hpcpower.domain.job import Request
 from hpcpower.sandbox.sources import build_shim
@@ -49,6 +50,14 @@ class Timer:
         sizes = {"min_nodes": request.nodes, "min_cpus": request.cpus or 0, "time_limit_s": request.time_limit_s or 0}
         fields = [f"{key}=[==[{text}]==]" for key, text in texts.items()] + [f"{key}={n}" for key, n in sizes.items()]
         return "{" + ",".join(fields) + "}"
+
+
+def wait_until_quiet() -> None:
+    """A daemon trains when it starts. A baseline taken meanwhile would flatter every ratio."""
+    for _ in range(120):
+        if psutil.cpu_percent(1.5) < 10:
+            return
+    raise SystemExit("this machine is busy, so there is no idle baseline")
 
 
 @contextlib.contextmanager

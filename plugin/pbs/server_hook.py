@@ -90,8 +90,6 @@ def parse_policy(text):
 
 def queue_policy(settings, name):
     queues = read(settings["policy"], parse_policy) or {}
-    if not name and any(queue["limits_w"] for queue in queues.values()):
-        name = str(pbs.server().default_queue)
     return queues.get(name) or queues.get("*") or ANNOTATE_ONLY
 
 
@@ -345,7 +343,6 @@ def waits(job):
 
 def routes(settings, name):
     """Asking PBS takes time, and the policy names execution queues alone."""
-    name = name or str(pbs.server().default_queue)
     if name in (read(settings["policy"], parse_policy) or {}):
         return False
     return any(queue.name == name and queue.queue_type == pbs.QTYPE_ROUTE for queue in pbs.server().queues())
@@ -353,7 +350,7 @@ def routes(settings, name):
 
 def on_queuejob(settings, event):
     """A job for a routing queue is left until it arrives, unless it is an array: PBS drops later changes to those."""
-    job, name = event.job, text_of(event.job.queue)
+    job, name = event.job, text_of(event.job.queue) or str(pbs.server().default_queue)
     if not (hasattr(pbs, "POSTQUEUEJOB") and job.array_indices_submitted is None and routes(settings, name)):
         annotate(settings, event.requestor, name, job)
 

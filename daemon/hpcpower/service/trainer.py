@@ -22,8 +22,8 @@ class Trainer:
     def run(self, work: Callable[[Core], Result]) -> Result:
         child = self._child = Child("hpcpower.service.trainer")
         try:
-            # Unlike a high nice value, this gives up the core the moment that a submission needs it.
-            os.sched_setscheduler(child.process.pid, os.SCHED_IDLE, os.sched_param(0))
+            # Not SCHED_IDLE: the kernel wakes others on such a core, where they can wait a whole tick.
+            os.setpriority(os.PRIO_PROCESS, child.process.pid, 19)
             child.pipe.send((self._config, work))
             result: Result | HpcpowerError = child.pipe.recv()
         except (EOFError, OSError) as error:
