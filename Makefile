@@ -5,7 +5,7 @@ PROTOS := $(wildcard proto/hpcpower_proto/v1/*.proto)
 STUBS_OUT ?= proto
 EXTRAS ?= dev,neural,postgres,cluster,sbert
 
-.PHONY: demo test lint check-stubs stubs format packages
+.PHONY: demo test lint check-stubs stubs format
 
 # HISTORY=FILE trains on your own job log.
 demo: $(VENV)/installed

@@ -306,3 +306,5 @@ def test_small_jobs_set_no_bound_for_a_whole_node_and_do_not_hide_another_users_
     assert learner.predict(whole, 2e6, hardware).upper_node_w == pytest.approx(900)
     ran(300, whole._replace(user="bob"), 700)
     assert learner.predict(whole, 2e6, hardware).avg_node_w > 5 * 50
+    quarter = Request(user="eve", name="new", cpus=2)
+    assert learner.predict(quarter, 2e6, hardware, submit_s=1e6).upper_node_w <= 900 / 4 + 1

@@ -144,14 +144,16 @@ class Predictor:
 
     def _bounds(self, request: Request, hardware: Hardware, kind: int, raw: float, above: float) -> tuple[float, float]:
         recent = self.recent
+        # The hottest job had more of its node than this one may have.
+        hottest_w = recent.highest_node_w * (hardware.share(request) if recent.labels_are_shares else 1)
+        peak = log(max(_peak_w(request, hardware), hottest_w))
         if recent.knows_partition(request) and recent.knows_share(request):
             highest = log(recent.highest_node_w) if len(recent.jobs) >= ENOUGH_JOBS else inf
             if margins := self.calibration.margins.get(kind):
                 upper = raw + margins[0] if kind % WAITED == SIBLING_RUNNING else min(raw + margins[0], highest)
                 return upper, raw + above + (margins[0] if margins[1] is None else margins[1])
             if highest < inf:
-                return highest, highest + above
-        peak = log(max(_peak_w(request, hardware), recent.highest_node_w))
+                return min(highest, peak), min(highest, peak) + above
         return peak, peak
 
     def _estimate(self, request: Request, row: Array) -> Estimate:

@@ -84,9 +84,14 @@ class Recent:
         partitions = self._partitions
         return "" in partitions or not request.partition or partitions.issuperset(request.partition.split(","))
 
+    @property
+    def labels_are_shares(self) -> bool:
+        """Collectors give a job its own share of the node."""
+        return self._label_source is LabelSource.SENSORS
+
     def knows_share(self, request: Request) -> bool:
-        """Collectors give a job its share of the node, so narrower jobs set no limit for this one."""
-        return self._label_source is not LabelSource.SENSORS or _node_cpus(request) <= self._most_node_cpus
+        """Narrower jobs set no limit for this one."""
+        return not self.labels_are_shares or _node_cpus(request) <= self._most_node_cpus
 
     def is_newcomer(self, keys: tuple[GroupKey, ...]) -> bool:
         """Its name or its size has run, but too seldom for the trees to know it, and labels are the jobs' own.
