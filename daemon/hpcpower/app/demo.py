@@ -52,7 +52,8 @@ def run_demo(history: Path | None, slurm: bool, say: Callable[[str], None]) -> d
                 job._replace(request=job.request._replace(user=getpass.getuser(), partition="main")) for job in jobs
             ]
             write_table(jobs, history := folder / "ours.csv")
-            cluster = stack.enter_context(PrivateSlurm(folder / "slurm", watts=LICENCE_TOTAL_W))
+            patient = {"deadline_ms": 2000}  # a busy laptop would miss the usual one, and show no prediction
+            cluster = stack.enter_context(PrivateSlurm(folder / "slurm", watts=LICENCE_TOTAL_W, settings=patient))
         daemon = PrivateDaemon(folder, cluster)
         say(f"Imported {daemon.ctl('import', history)['imported']:,} jobs of the {described}.")
         trained = daemon.ctl("train")
