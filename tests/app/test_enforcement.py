@@ -159,3 +159,17 @@ def test_after_the_clock_is_set_back_a_rise_is_still_seen_and_silence_still_coun
     site.draw("1", {"n1": IDLE_W + 700}, 20)
     assert site.job("1")["reserve_w"] >= 700
     assert site.job("2")["reserve_w"] > 50
+
+
+def test_a_job_too_large_for_the_budget_stays_out_when_the_budget_or_stray_watts_move_a_little(site):
+    def held_w():
+        return site.scheduler.jobs["1"].licences["watts"]
+
+    site.call("ChangeBudget", admin_pb2.BudgetChange(watts=IDLE_ALL_W + 1000))
+    site.submit("1", nodes=4)
+    site.report("n1", telemetry_pb2.NodeSample(sequence=1, end_time=site.now_s, scope=1, unattributed_w=IDLE_W + 15))
+    site.round()
+    assert (held_w(), free_w(site)) == (1000, 984)
+    site.call("ChangeBudget", admin_pb2.BudgetChange(watts=IDLE_ALL_W + 1025))
+    site.round()
+    assert free_w(site) < held_w() == 1025

@@ -85,7 +85,8 @@ def test_a_job_that_is_cancelled_ends_the_wait(ctl, slurm, monkeypatch):
 
 
 def test_an_interrupt_cancels_the_jobs(slurm):
-    argv = [sys.executable, "-m", "hpcpower.cli", "on-cluster", *EVALUATE]
+    # A shell starts a background job, such as this test run, with SIGINT ignored.
+    argv = ["env", "--default-signal=INT", sys.executable, "-m", "hpcpower.cli", "on-cluster", *EVALUATE]
     env = slurm.env | {"SBATCH_PARTITION": "other"}
     slurm.run("scontrol", "update", "PartitionName=other", "State=DOWN")
     with subprocess.Popen(argv, cwd=slurm.work_folder, env=env, stderr=subprocess.PIPE, text=True) as process:

@@ -176,7 +176,9 @@ def test_top_in_a_terminal_follows_its_size_outlives_the_daemon_and_quits(cluste
             return eventually(lambda: (text := tmux("capture-pane", "-p")) and all(p in text for p in parts) and text)
         pytest.fail(f"{parts} are not all in:\n{tmux('capture-pane', '-p')}")
 
-    top = shlex.join([sys.executable, "-m", "hpcpower.cli", "top", "--interval=0.3"])
+    top = shlex.join(
+        ["env", "-u", "COLUMNS", "-u", "LINES", sys.executable, "-m", "hpcpower.cli", "top", "--interval=0.3"]
+    )
     tmux("new-session", "-d", "-x", "130", "-y", "40", f"{top}; echo exit $?; stty -a; sleep 60")
     with contextlib.ExitStack() as stack:
         stack.callback(tmux, "kill-server")

@@ -21,6 +21,8 @@ def target_w(budget: Budget, name: str, now_s: float) -> float:
 def domains_of(core: Core, budget: Budget, now_s: float) -> list[Domain]:
     """The whole machine first; none without a budget."""
     settings, idle_w = core.config.budget, _idle_by_node(core)
+    reports = core.live.ingest.nodes.copy() if core.live else {}
+    strays_w = {node: _stray_w(report, idle_w[node]) for node, report in reports.items() if node in idle_w}
     domains = []
     for name in sorted(budget.watts):
         if name == WHOLE_MACHINE:
@@ -32,7 +34,9 @@ def domains_of(core: Core, budget: Budget, now_s: float) -> list[Domain]:
             continue  # it has left the configuration
         partitions = partitions_touching(nodes, core.site) if nodes is not None else frozenset(core.site.partitions)
         watts, allowed_w = budget.watts[name], target_w(budget, name, now_s)
-        domains.append(Domain(name, licence, nodes, partitions, watts, allowed_w, fixed_w, core.totals.get(licence)))
+        stray_w = sum(each for node, each in strays_w.items() if nodes is None or node in nodes)
+        total_w = core.totals.get(licence)
+        domains.append(Domain(name, licence, nodes, partitions, watts, allowed_w, fixed_w + stray_w, total_w, stray_w))
     return domains
 
 
@@ -46,7 +50,7 @@ def _members(core: Core, name: str) -> frozenset[str]:
 
 
 def _idle_by_node(core: Core) -> dict[str, float]:
-    """What each powered node draws that no job's reservation covers."""
+    """Of each node that is powered."""
     site, holder = core.site, core.config.budget.holder_partition
     busy = {
         node
@@ -62,9 +66,6 @@ def _idle_by_node(core: Core) -> dict[str, float]:
                 state = core.node_states.get(node)
                 if state is None or state.powered or node in busy:
                     idle_w[node] = max(idle_w.get(node, 0.0), node_w)
-    for node, report in list(core.live.ingest.nodes.items()) if core.live else ():
-        if node in idle_w:
-            idle_w[node] += _stray_w(report, idle_w[node])
     return idle_w
 
 

@@ -17,6 +17,7 @@ class Domain(NamedTuple):
     allowed_w: float  # now: lower in a window, and on the way back from one
     fixed_w: float  # what is drawn with no job running
     total_w: int | None  # of the licence; None where the scheduler has none
+    stray_w: float = 0.0  # the part of `fixed_w` that nodes draw beyond idle, which comes and goes
 
     def _for_jobs(self, watts: float) -> int:
         watts = max(watts - self.fixed_w, 0.0)
@@ -24,8 +25,11 @@ class Domain(NamedTuple):
 
     @property
     def limit_w(self) -> int:
-        """The largest licence that a job is given. One watt is always withheld, so such a job waits."""
-        return max(self._for_jobs(self.budget_w), 1)
+        """The largest licence that a job is given. One watt is always withheld, so such a job waits.
+
+        Stray watts do not lower it, or a job cut to it would start on too little once they had gone.
+        """
+        return max(self._for_jobs(self.budget_w + self.stray_w), 1)
 
     @property
     def usable_w(self) -> int:

@@ -89,7 +89,9 @@ def _urgency(claim: Claim, targets: Mapping[str, int], ours: Collection[str]) ->
     short_w = spare_w = 0
     for name in ours:
         target_w, held_w = targets.get(name, 0), held.get(name, 0)
-        if target_w > held_w * (1 + CLOSE_ENOUGH):
+        # A waiting job that was cut to the largest licence is kept out by that licence's last watt alone.
+        cut = waiting and target_w < claim.reserve_w
+        if target_w > held_w * (1 + CLOSE_ENOUGH * (not cut)):
             short_w += target_w - held_w
         elif target_w < held_w * (1 - CLOSE_ENOUGH) or (target_w < held_w and waiting and claim.at_head):
             spare_w += held_w - target_w
