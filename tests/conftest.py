@@ -4,6 +4,7 @@ import pytest
 
 # Several test processes share the cores, and a developer's own settings must not reach the product.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", GRPC_ENABLE_FORK_SUPPORT="0")
+os.environ["PATH"] += ":/usr/sbin:/sbin"  # where daemons live, and an ordinary user does not look
 for name in ("HPCPOWER_CONFIG", "HPCPOWER_STATE_DIR"):
     os.environ.pop(name, None)
 

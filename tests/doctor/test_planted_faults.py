@@ -161,7 +161,7 @@ def test_a_socket_that_is_gone_or_closed_to_slurms_user(healthy):
     with moved(healthy.daemon.submit_socket):
         assert "nothing answers" in doctor(healthy, "--no-test-job")["sockets", "fault"]
     facts = Facts(load_config(healthy.daemon.config_path), time.time(), status={})
-    assert "nobody may not use" in next(daemon.submit_socket(facts, pwd.getpwnam("nobody"))).message
+    assert "games may not use" in next(daemon.submit_socket(facts, pwd.getpwnam("games"))).message
 
 
 @pytest.mark.parametrize(

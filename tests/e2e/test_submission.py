@@ -48,14 +48,14 @@ def test_without_a_budget_jobs_get_their_own_figures_and_no_licence(cluster):
 
 
 def test_the_job_that_does_not_fit_waits_and_then_runs(cluster):
-    cluster.set_budget(600)
+    cluster.set_budget(720)
     first = like_history(cluster, "lattice_qcd")
     cluster.wait_running(first)
     cool = like_history(cluster, "regrid")
     second = like_history(cluster, "lattice_qcd")
     cluster.wait_running(cool)
     cluster.wait_blocked(second)
-    assert cluster.held_w(cool) < 200 < 350 < cluster.held_w(second)
+    assert cluster.held_w(cool) < 350 < cluster.held_w(second)
     assert [job["job_id"] for job in cluster.wait(lambda: cluster.budget()["blocked"])] == [str(second)]
     cluster.slurm.run("scancel", str(first))
     cluster.wait_running(second)

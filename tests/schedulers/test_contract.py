@@ -1,5 +1,6 @@
 """What the daemon relies on, of every Scheduler."""
 
+import os
 import time
 
 import pytest
@@ -108,7 +109,9 @@ def test_a_finished_run_has_the_key_that_it_had_in_the_queue(it):
         return [run.job for run in runs if run.job.key == running.key]
 
     [job] = it.wait(finished)
-    assert (job.state, job.request.user, job.node_list) == (JobState.ENDED, running.request.user, running.node_list)
+    assert (job.state, job.node_list) == (JobState.ENDED, running.node_list)
+    if os.geteuid() == 0:  # otherwise the private accounting has no association for the submitter, and says root
+        assert job.request.user == running.request.user
     assert job.start_s == pytest.approx(running.start_s, abs=1) and job.end_s >= job.start_s
     assert finished() == [job]
     assert it.scheduler.finished(job.end_s + 100, job.end_s + 200) == []
