@@ -31,11 +31,15 @@ SETTINGS = {
     "telemetry": {"window_s": 2, "label_wait_s": 90},
 }
 # Stepping the host's clock would disturb everything else on it, so only hpcpower's processes see the step.
-_CLOCK = """
+# A collector also reads its node's CPU time from the stand-in.
+_CUSTOMISE = """
 import mmap, os, struct, time
 with open(os.environ["SOAK_CLOCK"], "rb") as file:
     step = mmap.mmap(file.fileno(), 8, access=mmap.ACCESS_READ)
 time.time = lambda real=time.time: real() + struct.unpack("d", step)[0]
+if "SOAK_PROC" in os.environ:
+    import psutil
+    psutil.PROCFS_PATH = os.environ["SOAK_PROC"]
 """
 
 
@@ -80,11 +84,12 @@ class Site(Cluster):
     def start_node(self, name: str) -> None:
         self.start_collector(
             name,
-            self.nodes[name].gpus.env | self.clock_env(name),
+            self.nodes[name].gpus.env | self.clock_env(name) | {"SOAK_PROC": str(self.nodes[name].proc)},
             daemons=[f"unix:{self.folder}/witness.sock"],
             sensors=["nvml", "acpi"],
             allow_caps=True,
             sysfs_root=self.nodes[name].sysfs,
+            proc_root=self.nodes[name].proc,
             state_dir=self.disk / name,
             notice_dir=self.folder / "notices",
             sample_s=0.5,
@@ -119,7 +124,7 @@ def running_site(folder: Path, store: str) -> Iterator[Site]:
         for made in (disk / "daemon", disk / "postgres", folder / "clock"):
             made.mkdir()
         stack.enter_context(_mounted(folder / "slurm" / "run", "--bind", disk / "daemon"))
-        (folder / "clock" / "sitecustomize.py").write_text(_CLOCK)
+        (folder / "clock" / "sitecustomize.py").write_text(_CUSTOMISE)
         if store == "postgres":
             postgres = Postgres(disk / "postgres")
             postgres.start()

@@ -173,3 +173,31 @@ def test_a_job_too_large_for_the_budget_stays_out_when_the_budget_or_stray_watts
     site.call("ChangeBudget", admin_pb2.BudgetChange(watts=IDLE_ALL_W + 1025))
     site.round()
     assert free_w(site) < held_w() == 1025
+
+
+def test_a_fallback_on_a_job_of_several_partitions_is_refined_to_the_hungriest_of_them(tmp_path):
+    site = make(
+        tmp_path, hardware={"idle_node_w": IDLE_W, "rated_node_w": 500, "partitions": {"hot": {"rated_node_w": 700}}}
+    )
+    site.scheduler.site = dataclasses.replace(
+        site.scheduler.site, partitions=dict.fromkeys(("main", "hot"), site.scheduler.site.partitions["main"])
+    )
+    site.submit("1", {"licences": {"watts": 3000}})
+    site.scheduler.jobs["1"] = site.scheduler.jobs["1"]._replace(partitions=("main", "hot"))
+    site.round()
+    assert site.scheduler.jobs["1"].licences == {"watts": 600}
+
+
+def test_on_an_idle_machine_the_guard_band_gives_way_to_a_licence_above_the_bound(tmp_path):
+    site = make(tmp_path, control={}, hardware={"idle_node_w": IDLE_W, "rated_node_w": 2000})
+    for job_id in range(150):
+        site.run(str(job_id))
+        site.draw(str(job_id), {"n1": 150}, 60)
+        site.finish(str(job_id), {"n1": 150})
+    site.scheduler.jobs.clear()
+    for job_id in range(200, 300):
+        site.submit(str(job_id), {"licences": {"watts": 4000}, "fixed": True})
+    site.round()
+    site.round()
+    assert site.job("200")["reserve_w"] < 500
+    assert free_w(site) >= 4000

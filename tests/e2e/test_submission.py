@@ -132,7 +132,7 @@ def test_an_owner_cannot_lower_the_licence_and_a_shrink_is_followed(cluster):
 
 @pytest.mark.parametrize("fault", ["stopped", "killed", "frozen"])
 def test_without_the_daemon_the_fallback_holds_the_budget_and_is_refined_later(cluster, fault):
-    cluster.set_budget(FALLBACK_W + 100)
+    cluster.set_budget(2 * FALLBACK_W - 20)
     if fault == "frozen":
         cluster.daemon.send_signal(signal.SIGSTOP)
     else:

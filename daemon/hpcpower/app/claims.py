@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from hpcpower.app.annotate import starting_w
+from hpcpower.app.annotate import answer, starting_w
 from hpcpower.app.core import Core
 from hpcpower.app.models import surroundings
 from hpcpower.budget.domains import Domain
@@ -65,6 +65,9 @@ def claims_of(
         tracked = active[queued.job.key]
         request = tracked.job.request
         reserve_w = tracked.bound_w if around.whole_node_labels else starting_w(request, tracked.prediction, around)
+        if place < len(head) and (others := [name for name in queued.partitions if name != request.partition]):
+            requests = [request._replace(partition=name) for name in others]
+            reserve_w = max(reserve_w, answer(requests, core.engine.learner.predict, around, core.clock()).reserve_w)
         if asleep:
             reserve_w += tracked.hardware.idle_node_w * min(asleep.get(request.partition, 0), request.nodes)
         most_w = override_w(budget, queued) if budget.overrides else None

@@ -57,8 +57,10 @@ class Enforcer:
         budget = dataclasses.replace(core.budget, watts={}) if core.disabled else core.budget
         domains = [self.ramped(domain, now_s) for domain in domains_of(core, budget, now_s)]
         self._allowed = {domain.name: (now_s, domain.allowed_w) for domain in domains}
-        head = [queued.job.key for queued in head_of(core, waiting)]
-        decision = core.engine.tick(now_s, domains[0].usable_w if domains else None, head)
+        head = head_of(core, waiting)
+        for queued in head:
+            core.engine.holds(queued.job.key, queued.licences.get(core.config.budget.licence, 0))
+        decision = core.engine.tick(now_s, domains[0].usable_w if domains else None, [each.job.key for each in head])
         enforcing = any(budget.mode_of(name) is Mode.ENFORCE for name in core.site.partitions)
         lacking = [domain.licence for domain in domains if enforcing and not domain.total_w]
         core.set_problem("licence", missing_licence(lacking[0]) if lacking else None)

@@ -151,7 +151,7 @@ class Admission:
 
     def next_stake_w(self, head: Sequence[Tracked], free_w: float, usable_w: float) -> float:
         """The stake of the jobs that could start next. It leaves room to start, or plan for, any one of them."""
-        all_w = [tracked.bound_w for tracked in head]
+        all_w = [tracked.needed_w for tracked in head]
         stake_w = bounds_w = 0.0
         for tracked in (tracked for tracked in head if tracked.bound_w <= free_w):
             bounds_w += tracked.bound_w

@@ -74,7 +74,7 @@ class Controller:
         self._serial = itertools.count()
         self._now_s = self._overdue_checked_s = -math.inf
         self._budget_w = 0.0
-        self._overdue_w: list[float] = []  # the head's bounds that have waited long, ascending
+        self._overdue_w: list[float] = []  # the needs of the head's jobs that have waited long, ascending
         self._sum = _Totals()
         self._raised_w = 0.0  # since the last tick
 
@@ -210,11 +210,11 @@ class Controller:
     def _room_for_guard_w(self, now_s: float, budget_w: float, keys: Sequence[RunKey] | None) -> float:
         """A scheduler neither starts nor plans for a job above the budget less the guard band, which so gives way."""
         if not self.running:
-            return spare_w((tracked.bound_w for tracked in self._admission.head(keys)), budget_w)
+            return spare_w((tracked.needed_w for tracked in self._admission.head(keys)), budget_w)
         wait_s = self.control.large_job_wait_s
         if not 0 <= now_s - self._overdue_checked_s < wait_s / 10:
             head = self._admission.head(keys)
-            self._overdue_w = sorted(each.bound_w for each in head if each.job.key.submit_s <= now_s - wait_s)
+            self._overdue_w = sorted(each.needed_w for each in head if each.job.key.submit_s <= now_s - wait_s)
             self._overdue_checked_s = now_s
         fitting = bisect.bisect(self._overdue_w, budget_w)
         return spare_w(self._overdue_w[max(fitting - 1, 0) : fitting], budget_w)

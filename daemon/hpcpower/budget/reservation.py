@@ -29,12 +29,18 @@ class Tracked:
     hardware: Hardware
     bound_w: float = 0.0
     reserve_w: float = 0.0
+    licence_w: float = 0.0  # what the scheduler shows it to hold, if it is at the head of the queue
     measured_w: float | None = None  # None while unmeasured or silent
     peak_w: float = 0.0  # the highest reading
     ceiling_w: float = 0.0  # the most that a measured job can be expected to rise to
     throttled: bool = False  # `measured_w` is a lower bound
     heard_s: float = -math.inf  # the latest reading, start or resumption; nothing older counts
     falls_from_s: float = math.inf  # when the reservation may begin to fall
+
+    @property
+    def needed_w(self) -> float:
+        """What must be free before the scheduler starts it."""
+        return max(self.bound_w, self.licence_w)
 
     def node_w(self, job_w: float) -> float:
         """Watts above idle as a sensor on one of the job's nodes would show them."""

@@ -86,6 +86,8 @@ def _targets(claim: Claim, need: Mapping[str, float], domains: Sequence[Domain],
 def _urgency(claim: Claim, targets: Mapping[str, int], ours: Collection[str]) -> tuple[int, float] | None:
     """Lower comes first; None leaves the job alone."""
     held, waiting = claim.queued.licences, claim.queued.job.state is JobState.PENDING
+    # The figure of a job that names several partitions moves a little at every poll.
+    exact = waiting and claim.at_head and len(claim.queued.partitions) <= 1
     short_w = spare_w = 0
     for name in ours:
         target_w, held_w = targets.get(name, 0), held.get(name, 0)
@@ -93,15 +95,14 @@ def _urgency(claim: Claim, targets: Mapping[str, int], ours: Collection[str]) ->
         cut = waiting and target_w < claim.reserve_w
         if target_w > held_w * (1 + CLOSE_ENOUGH * (not cut)):
             short_w += target_w - held_w
-        elif target_w < held_w * (1 - CLOSE_ENOUGH) or (target_w < held_w and waiting and claim.at_head):
+        elif target_w < held_w * (1 - CLOSE_ENOUGH * (not exact)):
             spare_w += held_w - target_w
     # A waiting job that holds too little can break the budget at any moment; a running one's lack is withheld.
     if short_w:
         return (0 if claim.at_head else 3, 0) if waiting else (2, -short_w)
     if any(name in held and name not in targets for name in ours):
         return 1, 0
-    # Of a job that names several partitions we predict for one, and the plugin for all.
-    if spare_w and (not waiting or (claim.at_head and len(claim.queued.partitions) <= 1) or claim.overridden):
+    if spare_w and (not waiting or claim.at_head or claim.overridden):
         return 1, -spare_w
     return None
 

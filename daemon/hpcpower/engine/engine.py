@@ -78,6 +78,10 @@ class Engine:
         self._controller.update(tracked, now_s)
         return fresh is not None or tracked.bound_w != before_w
 
+    def holds(self, key: RunKey, licence_w: float) -> None:
+        """A waiting job's licence can be above its bound, and the guard band must give way to the licence."""
+        self.active[key].licence_w = licence_w
+
     def tick(self, now_s: float, jobs_budget_w: float | None, head: Sequence[RunKey] | None = None) -> Decision:
         """Call every few seconds, with the watts that jobs may draw above idle; None only learns.
 
