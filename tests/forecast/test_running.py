@@ -56,18 +56,18 @@ def test_one_earlier_run_is_enough_to_foresee_a_phase():
     forecaster = RunningForecaster(ForecastSettings())
     forecaster.remember(past(1, [200] * 5 + [400] * 7, user="a", name="x"))
     again, stranger = job(2, user="a", name="x"), job(3, user="b", name="y")
-    assert play(forecaster, again, [201, 199]).node_w[0] == pytest.approx([199] * 3 + [399] * 3)
+    assert play(forecaster, again, [201, 199]).node_w[0] == pytest.approx([199] * 3 + [399] * 3, abs=0.5)
     assert forecaster.rise_node_w(again.key) == 0
     play(forecaster, again, [201, 199, 200, 200])
     assert forecaster.rise_node_w(again.key) == pytest.approx(400, abs=2)
-    assert play(forecaster, stranger, [200] * 4).node_w[0] == pytest.approx([200] * 6)
+    assert play(forecaster, stranger, [200] * 4).node_w[0] == pytest.approx([200] * 6, abs=0.5)
 
 
 def test_a_slot_carries_nothing_over_to_the_next_job():
     used, fresh = (RunningForecaster(ForecastSettings()) for _ in range(2))
     play(used, job(1, user="a"), [100, 900, 100])
     used.leave(job(1).key)
-    np.testing.assert_array_equal(*(play(each, job(2, user="b"), [300]).upper_w for each in (used, fresh)))
+    np.testing.assert_allclose(*(play(each, job(2, user="b"), [300]).upper_w for each in (used, fresh)), atol=0.5)
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

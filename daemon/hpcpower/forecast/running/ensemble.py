@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hpcpower.forecast.running.features import HISTORY, Features, features, returns
-from hpcpower.forecast.running.ledger import Batch, Ledger
+from hpcpower.forecast.running.features import HISTORY, Features, features, returns, states
+from hpcpower.forecast.running.ledger import Batch
 from hpcpower.forecast.running.matching import match
 from hpcpower.forecast.running.method import Method
 from hpcpower.forecast.running.peers import Peers
 from hpcpower.forecast.running.tracks import Track, recent, windows
-from hpcpower.forecast.running.weights import COLUMNS, Weights
+from hpcpower.forecast.running.weights import Weights
 from hpcpower.learning import neural
 from hpcpower.learning.forest import Array
 from hpcpower.learning.lead_trees import LeadTrees
@@ -35,14 +35,18 @@ class _Seen(NamedTuple):
     steps: Array
 
 
+def _agreed(first_w: Array, second_w: Array) -> Array:
+    """The median of the two and persistence: a change is forecast only as far as both agree on it."""
+    return np.asarray(np.clip(0, np.minimum(first_w, second_w), np.maximum(first_w, second_w)))
+
+
 class Ensemble(Method):
     learns = True
 
     def __init__(self, leads: int, step_s: int, *, network: bool, keep_examples: bool) -> None:
         super().__init__(leads)
         self._use_network, self._keep_examples = network and neural.torch_installed(), keep_examples
-        self._peers, self._weights = Peers(step_s), Weights(step_s)
-        self._ledger = Ledger(leads, 1 + COLUMNS)
+        self._peers, self._weights = Peers(step_s), Weights(leads, step_s)
         self._trees: LeadTrees | None = None
         self._network: Shared | None = None
         self._seen: deque[_Seen] = deque()
@@ -72,14 +76,12 @@ class Ensemble(Method):
         trees, network, matched_w = self._trees, self._network, matches.kin.change_w
         first_w = trees.predict(shown.rows) * last_w if trees else matches.usual_w
         second_w = neural.infer(network, shown[:3]) * last_w if network else matched_w
-        # The median of the two and persistence: a change is forecast only as far as both agree on it.
-        agreed_w = np.clip(0, np.minimum(first_w, second_w), np.maximum(first_w, second_w))
+        agreed_w = _agreed(first_w, second_w)
         proposed_w = np.stack([agreed_w, first_w - agreed_w, second_w - agreed_w, matched_w - agreed_w], axis=2)
         returns_w = np.repeat((returns(shown) * last_w)[:, None], self.leads, axis=1)
         columns = np.dstack([proposed_w, returns_w])
-        weights = self._weights.learn(self._ledger.due(batch), batch, self._peers.fits(batch.tracks))
-        self._ledger.record(batch, np.dstack([np.broadcast_to(last_w, agreed_w.shape), columns]))
-        node_w = np.maximum(last_w + (columns @ weights[..., None])[..., 0], 0)
+        weighed_w = self._weights.weigh(batch, columns, self._peers.groups(batch.tracks), states(shown))
+        node_w = np.maximum(last_w + _agreed(*weighed_w), 0)
 
         heeded = np.array([track.twin for track in batch.tracks]) & (matches.latest.distance < TWIN_DISTANCE)
         return node_w, np.maximum(node_w, heeded[:, None] * (last_w + matches.latest.change_w))

@@ -17,6 +17,8 @@ MEDIANS_OF = (3, 5, 9, 17, HISTORY)
 EXTREMES_OF = (6, HISTORY)
 JUMP = 0.05  # a share of the job's watts
 NOISE_SHARE = 0.03  # a smaller change is likely to be undone
+PLATEAU, DRIFT = 0.04, 0.01  # shares too
+LEVEL_RATIO = 1.25
 
 
 class Features(NamedTuple):
@@ -59,6 +61,15 @@ def features(batch: Batch, past: Array, matches: Matches, peers_w: Array) -> Fea
 
 
 def returns(shown: Features) -> Array:
-    """Levels that a job may go back to: its peers', and its own medians; two of these only as far as noise goes."""
+    """Levels that a job may go back to: its peers', its own medians, the middle of its plateau; and a drift."""
+    own = shown.levels[:, : POINTED_LAGS + 1]
     peers, of_3, of_5, of_9, of_17 = shown.levels[:, POINTED_LAGS + 1 : POINTED_LAGS + 6].T
-    return np.column_stack([peers, of_3, of_9, *np.clip([of_5, of_17], -NOISE_SHARE, NOISE_SHARE)])
+    plateau = np.mean(own, axis=1, where=np.abs(own) < PLATEAU)
+    small = np.clip([of_5, of_17], -NOISE_SHARE, NOISE_SHARE)
+    return np.column_stack([peers, np.maximum(peers, 0), of_3, of_9, *small, plateau, np.full(len(own), DRIFT)])
+
+
+def states(shown: Features) -> Array:
+    """Two ways to tell a job's states apart, as small whole numbers: by its watts, and by its last move."""
+    before = shown.levels[:, POINTED_LAGS - 1]
+    return np.column_stack([np.log(shown.last_w) // np.log(LEVEL_RATIO), 1 + np.sign(before) * (np.abs(before) > JUMP)])

@@ -1,5 +1,6 @@
 """Groups of similar jobs: their finished curves, and what their running jobs are doing now."""
 
+import itertools
 import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
@@ -8,7 +9,6 @@ import numpy as np
 
 from hpcpower.domain.job import Request
 from hpcpower.forecast.running.tracks import Track
-from hpcpower.forecast.running.weights import Fit
 from hpcpower.learning.forest import Array
 from hpcpower.predict.traits import GroupKey, traits
 
@@ -19,11 +19,11 @@ MAX_GROUPS = 20_000
 class _Group:
     """Its sums fade by 1/e in a step."""
 
-    __slots__ = ("change", "finished", "fit", "heard", "level", "rough", "time_s")
+    __slots__ = ("change", "finished", "heard", "level", "rough", "serial", "time_s")
 
-    def __init__(self) -> None:
+    def __init__(self, serial: int) -> None:
+        self.serial = serial
         self.finished: deque[Track] = deque(maxlen=KIN)
-        self.fit: Fit | None = None
         self.time_s = -math.inf
         self.heard = self.level = self.change = self.rough = 0.0
 
@@ -33,13 +33,14 @@ class Peers:
         self._step_s = step_s
         self._groups: OrderedDict[GroupKey, _Group] = OrderedDict()
         self._running: dict[Track, _Group] = {}
+        self._serials = itertools.count()
 
     def _of(self, request: Request) -> list[_Group]:
         """Same request, similar name, same user and size, same user."""
         found = []
         for key in traits(request).groups[:4]:
             if key not in self._groups:
-                self._groups[key] = _Group()
+                self._groups[key] = _Group(next(self._serials))
             self._groups.move_to_end(key)
             found.append(self._groups[key])
         while len(self._groups) > MAX_GROUPS:
@@ -52,12 +53,9 @@ class Peers:
         track.twin = bool(groups[0].finished)
         self._running[track] = groups[2]
 
-    def fits(self, tracks: Sequence[Track]) -> list[Fit]:
-        found = []
-        for group in map(self._running.__getitem__, tracks):
-            group.fit = group.fit or Fit()
-            found.append(group.fit)
-        return found
+    def groups(self, tracks: Sequence[Track]) -> Array:
+        """A number for the user and size of each."""
+        return np.array([self._running[track].serial for track in tracks])
 
     def left(self, track: Track) -> None:
         del self._running[track]
