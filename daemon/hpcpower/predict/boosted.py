@@ -16,7 +16,7 @@ from hpcpower.predict.recent import ABSENT, COLUMNS
 from hpcpower.predict.settings import DEFAULT_MODEL
 from hpcpower.predict.traits import traits
 
-FORMAT = 2  # raise it whenever COLUMNS or an output changes its meaning
+FORMAT = 3  # raise it whenever COLUMNS or an output changes its meaning
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ MAX_TERMS = 48
 SAMPLED_JOBS = 4000
 MIN_ROWS = 20
 MIN_LEAF_ROWS = 25
+RUNTIME_LEAF_ROWS = 80  # run times are far noisier than watts
 BINS = 64
 SHORT_JOB_S = 600
 # Above the 95% that is promised, since trees miss more often on new jobs than on those that they learnt from.
@@ -39,10 +40,11 @@ def _columns(groups: Sequence[str], without: Sequence[str] = ()) -> list[int]:
     return [place for place, wanted in enumerate(chosen) if wanted and COLUMNS[place][1] not in without]
 
 
+_RUNTIME_ONLY = ("runs", "before_s", "usual_s", "median_s", "lasting_s")
 # A broad group's figures change with time alone, and trees that see them learn the calendar by heart.
-_POWER = _columns(GROUPS[:SAME_NAME], ("above", "below", "tokens above", "tokens below", "runs", "before_s", "usual_s"))
+_POWER = _columns(GROUPS[:SAME_NAME], ("above", "below", "tokens above", "tokens below", *_RUNTIME_ONLY))
 _REQUEST = _columns((), ("tokens", "tokens above", "tokens below", "wait"))
-_EXTREMES = _columns(GROUPS[: SAME_NAME + 1], ("runs", "before_s", "usual_s"))
+_EXTREMES = _columns(GROUPS[: SAME_NAME + 1], _RUNTIME_ONLY)
 _RUNTIME = _columns(GROUPS[:SIZE], (*POWER_COLUMNS, "tokens", "tokens above", "tokens below"))
 _USUAL_RUNTIME = [COLUMNS.index((GROUPS[USER_AND_SIZE], figure)) for figure in ("usual_s", "elapsed")]
 
@@ -85,7 +87,8 @@ def fit_boosted(examples: Sequence[Example], *, for_trial: bool = False) -> Boos
         sample = _sample(examples, terms)
     # The minutes of error are in the long jobs. Weights from the outcome itself would bias the answer upwards.
     expected_s = sample.inputs[:, _USUAL_RUNTIME].max(axis=1).clip(SHORT_JOB_S)
-    outputs["runtime"] = _grow(sample, _RUNTIME, np.log1p(sample.runtime_s), sample.by_job * expected_s**0.3, 40)
+    weights = sample.by_job * expected_s**0.3
+    outputs["runtime"] = _grow(sample, _RUNTIME, np.log1p(sample.runtime_s), weights, 40, leaf_rows=RUNTIME_LEAF_ROWS)
     return _model(terms, outputs, examples)
 
 
@@ -123,7 +126,14 @@ def _sample(examples: Sequence[Example], terms: Sequence[str]) -> _Sample:
 
 
 def _grow(
-    sample: _Sample, columns: list[int], truth: Array, weights: Array, rounds: int, quantile: float = 0.5
+    sample: _Sample,
+    columns: list[int],
+    truth: Array,
+    weights: Array,
+    rounds: int,
+    quantile: float = 0.5,
+    *,
+    leaf_rows: int = MIN_LEAF_ROWS,
 ) -> list[Tree]:
     known = np.isfinite(truth)
     inputs, weights = sample.inputs[known], weights[known]
@@ -135,7 +145,7 @@ def _grow(
         **_TREES,
         "quantile_alpha": quantile,
         "eta": 5 / rounds,
-        "min_child_weight": min(MIN_LEAF_ROWS, len(inputs) // 30),
+        "min_child_weight": min(leaf_rows, len(inputs) // 30),
     }
     edges = np.array([_edges(inputs[:, place]) for place in used])
     bins = np.column_stack(

@@ -1,7 +1,7 @@
 """Answers a request from the model, recent similar jobs and the calibration."""
 
 from collections.abc import Sequence
-from math import exp, expm1, inf, log
+from math import exp, expm1, inf, log, log1p
 from operator import mul
 from typing import NamedTuple
 
@@ -26,8 +26,25 @@ from hpcpower.predict.boosted import BoostedModel
 from hpcpower.predict.examples import Estimate
 from hpcpower.predict.explanation import Explanation, ranked, similar_jobs
 from hpcpower.predict.model import Model
-from hpcpower.predict.recent import ABSENT, FIRST_GROUP, GROUP_COLUMNS, TOKENS, TOKENS_ABOVE, TOKENS_BELOW, Recent
-from hpcpower.predict.traits import BATCH, SAME_NAME, SIBLINGS, SIMILAR_NAME, GroupKey, group_keys
+from hpcpower.predict.recent import (
+    ABSENT,
+    COLUMNS,
+    FIRST_GROUP,
+    GROUP_COLUMNS,
+    TOKENS,
+    TOKENS_ABOVE,
+    TOKENS_BELOW,
+    Recent,
+)
+from hpcpower.predict.traits import (
+    BATCH,
+    GROUPS,
+    SAME_NAME,
+    SIBLINGS,
+    SIMILAR_NAME,
+    GroupKey,
+    group_keys,
+)
 from hpcpower.predict.updates import Answered, Calibration, Finished, Forgot, Installed, Measured, Moved, Update
 
 MAX_ANSWERS = 50_000
@@ -37,12 +54,14 @@ GUESSED_MIN, GUESSED_AVG = 0.3, 0.75
 ASSUMED_ABOVE, ASSUMED_BELOW = 0.18, 0.4
 ENOUGH_JOBS = 200  # a job is unlikely to draw more than the highest of this many
 TOKENS_IN_GAP = 0.3  # the token model's part in the trees' answer for an extreme
+LASTING_IN_RUNTIME = 0.3  # the part of the long-run median, since trees follow the last few jobs too eagerly
 SPREAD_LEFT_BY_SIBLINGS = 0.5
 # Kinds of job, whose bounds are calibrated apart.
 STRANGER, FAMILIAR, SIBLING_ENDED, SIBLING_RUNNING = range(4)
 WAITED = 4
 
 _USUAL_S = FIRST_GROUP + GROUP_COLUMNS.index("usual_s")
+_LASTING_S = COLUMNS.index((GROUPS[SAME_NAME], "lasting_s"))
 _MODEL_ALONE = [float(source == MODEL) for source in range(len(SOURCES))]
 _NOTHING = Estimate()
 
@@ -188,7 +207,9 @@ def _gap(parts: Sequence[float], pooled: float, by_model: float | None, by_token
 def _runtime_s(request: Request, estimate: Estimate, values: list[float]) -> float | None:
     limit_s = request.time_limit_s
     if estimate.runtime is not None:
-        runtime_s: float | None = expm1(estimate.runtime)
+        lasting_s = values[_LASTING_S]
+        pull = 0 if lasting_s == ABSENT else LASTING_IN_RUNTIME * (log1p(lasting_s) - estimate.runtime)
+        runtime_s: float | None = expm1(estimate.runtime + pull)
     else:
         runtime_s = next((each for each in values[_USUAL_S :: len(GROUP_COLUMNS)] if each != ABSENT), limit_s)
     return None if runtime_s is None else float(min(max(runtime_s, 1), limit_s or inf))

@@ -3,11 +3,23 @@
 import math
 from collections import deque
 from itertools import islice
+from statistics import median
 from typing import Any, NamedTuple
 
 from hpcpower.domain.job import Job, LabelSource, Request
 from hpcpower.learning.linear import OnlineLinear
-from hpcpower.predict.traits import GROUPS, NUMBERS, SAME_NAME, SIMILAR_NAME, SIZE, GroupKey, group_keys, traits
+from hpcpower.predict.traits import (
+    GROUPS,
+    NUMBERS,
+    SAME_NAME,
+    SIMILAR_NAME,
+    SIZE,
+    USER,
+    USER_AND_SIZE,
+    GroupKey,
+    group_keys,
+    traits,
+)
 
 MAX_ENTRIES = 150_000
 REMEMBERED_JOBS = 3000
@@ -16,6 +28,7 @@ NEWCOMER_JOBS = 10
 POOLED_JOBS = 30  # a noisy group of this many counts as much as the broader one
 WIDE_SPREAD = 0.1  # of log watts; assumed of a group until its jobs show less
 FAST, SLOW, LASTING = 0.3, 0.05, 0.001  # how far one job moves an average
+FEW_RUNS, MANY_RUNS = 15, 100
 
 
 class Power(NamedTuple):
@@ -39,12 +52,16 @@ class Runtime(NamedTuple):
     before_s: float = ABSENT
     recent_s: float = ABSENT
     usual_s: float = ABSENT
+    median_s: float = ABSENT  # of the last FEW_RUNS
+    lasting_s: float = ABSENT  # the median of the last MANY_RUNS
     end_s: float = 0
 
 
 _NO_POWER, _NO_RUNTIME, _NO_LOAD = Power(), Runtime(), (0, 0, 0)
+# Failed jobs and a few long ones drag a mean about. The groups of one batch are too short-lived to need a median.
+_WITH_MEDIANS = (SAME_NAME, USER_AND_SIZE, USER)
 POWER_COLUMNS = Power._fields[:8]
-GROUP_COLUMNS = (*POWER_COLUMNS, *Runtime._fields[:5], "age", "waiting", "running", "elapsed")
+GROUP_COLUMNS = (*POWER_COLUMNS, *Runtime._fields[:-1], "age", "waiting", "running", "elapsed")
 # Each column of a row, as (the field or group that it comes from, the figure).
 COLUMNS = (
     *((field, "asked") for field in NUMBERS),
@@ -60,6 +77,7 @@ WAIT, TOKENS, TOKENS_ABOVE, TOKENS_BELOW, FIRST_GROUP = range(len(NUMBERS), len(
 class Recent:
     def __init__(self) -> None:
         self.runtime: dict[GroupKey, Runtime] = {}
+        self._runs_s: dict[GroupKey, tuple[int, ...]] = {}
         self.load: dict[GroupKey, tuple[int, int, int]] = {}  # jobs waiting, jobs running, the sum of their starts
         self._newest_s = 0.0
         self.forget_power()
@@ -114,7 +132,7 @@ class Recent:
             waiting, running, starts_s = loads(key, _NO_LOAD)
             row += powers(key, _NO_POWER)[:8]
             row += runtime
-            row[-1] = newest_s - runtime[5] if runtime[0] else ABSENT
+            row[-1] = newest_s - runtime[-1] if runtime[0] else ABSENT
             row += (waiting, running, now_s - starts_s / running if running else ABSENT)
         return row
 
@@ -155,14 +173,18 @@ class Recent:
         run_s, end_s = job.runtime_s or 0, job.end_s or 0
         self._newest_s = max(self._newest_s, end_s)
         runtimes = self.runtime
-        for key in keys:
-            runs, last_s, _, recent_s, usual_s, _ = runtimes.pop(key, _NO_RUNTIME)
+        for group, key in enumerate(keys):
+            runs, last_s, _, recent_s, usual_s, median_s, lasting_s, _ = runtimes.pop(key, _NO_RUNTIME)
             runs += 1
             share = 1 / runs
             recent_s += (run_s - recent_s) * (share if share > FAST else FAST)
             usual_s += (run_s - usual_s) * (share if share > SLOW else SLOW)
-            runtimes[key] = _new(Runtime, (runs, run_s, last_s, recent_s, usual_s, end_s))
+            if group in _WITH_MEDIANS:
+                runs_s = self._runs_s[key] = (*self._runs_s.pop(key, ())[1 - MANY_RUNS :], run_s)
+                median_s, lasting_s = median(runs_s[-FEW_RUNS:]), median(runs_s)
+            runtimes[key] = _new(Runtime, (runs, run_s, last_s, recent_s, usual_s, median_s, lasting_s, end_s))
         _trim(runtimes)
+        _trim(self._runs_s)
         if job.label is not None:
             self._learn_power(job, keys, max(run_s, 1) * job.request.nodes, end_s)
 
