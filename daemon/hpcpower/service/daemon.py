@@ -19,6 +19,7 @@ from hpcpower.app.prometheus_feed import start_feed
 from hpcpower.app.startup import open_live
 from hpcpower.service import servers
 from hpcpower.service.metrics import start_metrics
+from hpcpower.service.priority import give_way
 from hpcpower.service.process import stop_on_signals
 from hpcpower.service.replica import SubmitReplica
 from hpcpower.service.sockets import group_id
@@ -40,7 +41,7 @@ def serve(config: Config) -> None:
     gc.set_threshold(50_000, 20, 100)
     set_up_logging(config.log_level, "core")
     stop = stop_on_signals()
-    replica, trainer = SubmitReplica(config.submit_socket, _submit_gid(config)), Trainer(config)
+    replica, trainer = SubmitReplica(config.submit_socket, _submit_gid(config), give_way()), Trainer(config)
     with contextlib.ExitStack() as stack:
         core, live = stack.enter_context(open_live(config, replica, trainer.run))
         stack.callback(config.submit_socket.unlink, missing_ok=True)

@@ -5,6 +5,7 @@ import pickle
 import queue
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 
 from hpcpower.app.annotate import Surroundings
@@ -20,8 +21,8 @@ ANSWER_TIMEOUT_S = 15
 
 
 class _Process:
-    def __init__(self, start: Start) -> None:
-        self._child = Child("hpcpower.service.submit")
+    def __init__(self, child: Child, start: Start) -> None:
+        self._child = child
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._asking = threading.Lock()
         self.send(start)
@@ -62,8 +63,8 @@ class _Process:
 
 
 class SubmitReplica:
-    def __init__(self, socket: Path, gid: int | None) -> None:
-        self._socket, self._gid = socket, gid
+    def __init__(self, socket: Path, gid: int | None, starter: Executor) -> None:
+        self._socket, self._gid, self._starter = socket, gid, starter
         self._process: _Process | None = None
         self._left_over: list[Submitted] = []
 
@@ -73,7 +74,8 @@ class SubmitReplica:
 
     def replace(self, predictor: Predictor, around: Surroundings) -> None:
         """A new process loads the predictor and takes over the socket, while the old one goes on answering."""
-        process = _Process(Start(predictor, around, self._socket, self._gid))
+        child = self._starter.submit(Child, "hpcpower.service.submit").result()
+        process = _Process(child, Start(predictor, around, self._socket, self._gid))
         failure = process.receive(START_TIMEOUT_S)
         # Also after a failure: the old one's predictor is no longer the one that core updates.
         self.retire()
