@@ -159,3 +159,11 @@ def test_a_real_collector_that_is_killed_goes_on_without_doubling(daemon, folder
         lived_s += time.monotonic() - began_s
     assert 3 < stored_node_s(daemon, "5") <= lived_s
     assert daemon.ctl("nodes")["nodes"][0]["power_w"] == 300
+
+
+def test_core_gives_way_to_the_submit_process(daemon):
+    own, core = psutil.Process(), psutil.Process(daemon.pid)
+    [submit] = [child for child in core.children() if "service.submit" in str(child.cmdline())]
+    assert (submit.nice(), submit.cpu_affinity()) == (own.nice(), own.cpu_affinity())
+    assert core.nice() > own.nice()
+    assert len(core.cpu_affinity()) == max(len(own.cpu_affinity()) - 1, 1)

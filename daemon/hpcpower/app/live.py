@@ -298,9 +298,10 @@ class Live:
         core = self._core
         with self._training:
             with core.lock:
-                core.engine.learner.refit_started(core.clock())
+                core.engine.learner.refit_started(began_s := core.clock())
             trained = self.apart(models.fit)
             models.install(core, trained)
+            core.engine.learner.refit_s = began_s  # installing makes a new learner
             log.info("refit", installed=trained.model is not None, jobs=trained.jobs, reason=trained.reason)
             return trained
 

@@ -50,8 +50,9 @@ class Learner:
         self._other_scope_jobs = 0
         self._followed: OrderedDict[RunKey, _Followed] = OrderedDict()
         self._scorer = Scorer()
-        self._refit_s = model.trained_s if model is not None and self.predictor.model else None
+        self.refit_s = model.trained_s if model is not None and self.predictor.model else None
         self._new_jobs = 0
+        self._learnt_until_s = self.refit_s or 0  # holds while an older model stands in, to calibrate
 
     def predict(self, request: Request, now_s: float, hardware: Hardware, submit_s: float | None = None) -> Prediction:
         """As the predictor's, but takes the time to embed a request for an SB model."""
@@ -117,7 +118,7 @@ class Learner:
                 self._publish(self._scorer.calibration())
         self._publish(Finished(job))
         model = self.predictor.model
-        self._new_jobs += model is None or (job.end_s or 0) > model.trained_s
+        self._new_jobs += model is None or (job.end_s or 0) > max(model.trained_s, self._learnt_until_s)
         if self.on_example is not None:
             self.on_example(Example(job, tuple(trace.row for trace in traces)))
 
@@ -125,9 +126,9 @@ class Learner:
         model = self.predictor.model
         if self._new_jobs < (1 if model else MIN_JOBS):
             return False
-        if self._refit_s is None or now_s - self._refit_s >= self.settings.refit_days * DAY_S:
+        if self.refit_s is None or now_s - self.refit_s >= self.settings.refit_days * DAY_S:
             return True
-        if now_s - self._refit_s < MIN_REFIT_GAP_S or self._new_jobs < MIN_JOBS:
+        if now_s - self.refit_s < MIN_REFIT_GAP_S or self._new_jobs < MIN_JOBS:
             return False
         if model is None:
             return True
@@ -135,7 +136,7 @@ class Learner:
         return early and self.settings.name == DEFAULT_MODEL
 
     def refit_started(self, now_s: float) -> None:
-        self._refit_s, self._new_jobs = now_s, 0
+        self.refit_s, self._new_jobs = now_s, 0
 
     def install(self, model: Model | None) -> None:
         self._publish(Installed(model))
