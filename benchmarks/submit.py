@@ -19,7 +19,7 @@ from hpcpower.sandbox.history import synthetic_history, write_table
 from hpcpower.sandbox.slurm import PrivateSlurm
 
 FOREST_JOBS = 5000
-SBATCH_BLOCK = 50
+SBATCH_BLOCK = 25
 
 
 def forest_s(jobs: Sequence[Job]) -> float:
@@ -76,9 +76,11 @@ def measure(folder: Path, history: Path, calls: int) -> dict[str, float]:
                         parts.append(timer.round_trips_s(500, daemon.submit_socket, empty))
                     refit.result()
                     during_s.append(np.concatenate(parts))
-            rate, bare_rate = sbatch_rates([ours, bare], max(calls // 500, 2))
+            wait_until_quiet()
+            blocks = max(calls // 100, 2)
+            rate, bare_rate = sbatch_rates([ours, bare], blocks)
             annotated = ours.run("squeue", "-h", "--Format=admin_comment:200").stdout.count("hpcpower[")
-            if annotated < 0.99 * max(calls // 500, 2) * SBATCH_BLOCK:
+            if annotated < 0.99 * blocks * SBATCH_BLOCK:
                 raise SystemExit(f"only {annotated} jobs were annotated, so the rate means nothing")
     (p50_s, empty_p50_s), (p99_s, empty_p99_s) = np.percentile(trips_s, (50, 99), axis=0)
     refit_p99_s, refit_empty_p99_s = np.percentile(np.concatenate(during_s), 99, axis=0)

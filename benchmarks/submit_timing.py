@@ -1,6 +1,7 @@
 """Round trips through the plugin's C client, for the benchmarks that time submissions."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -62,8 +63,8 @@ def wait_until_quiet() -> None:
 
 @contextlib.contextmanager
 def empty_server(socket: Path) -> Iterator[Path]:
-    """A process whose handler does nothing."""
-    process = subprocess.Popen([sys.executable, __file__, socket])
+    """A process like the daemon's submit process, whose handler does nothing."""
+    process = subprocess.Popen([sys.executable, __file__, socket], env=os.environ | {"GRPC_ENABLE_FORK_SUPPORT": "0"})
     try:
         while not socket.exists():
             time.sleep(0.05)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 
@@ -15,8 +16,8 @@ LARGEST_ERROR = 0.1  # an outlier teaches no more than this
 def slots(tokens: Sequence[str], context: str) -> Array:
     """Each token counts alone and together with the context. The hash is the same in every process."""
     seed = zlib.crc32(context.encode())
-    encoded = [token.encode() for token in tokens]
-    return np.array([zlib.crc32(token, start) % SLOTS for start in (0, seed) for token in encoded])
+    encoded = list(map(str.encode, tokens))
+    return np.array([*map(zlib.crc32, encoded), *map(zlib.crc32, encoded, repeat(seed))]) % SLOTS
 
 
 class OnlineLinear:

@@ -11,17 +11,21 @@ MAX_TOKENS = 16
 # Quoted text, comments and here-documents are data. One that is never closed runs to the end, as in a shell.
 _PIECE = re.compile(
     r"""
+    (?! [ \t] ) (?:
       (?P<stop> <<(?!<) )
     | (?P<comment> \#[^\n]*+ (?: \n++ \#[^\n]*+ )*+ )
     | (?P<joined> \\\r?\n )
     | (?P<redirect> <<< | \d?[<>]+[&|]? | &>+ )
     | (?P<end> [\n;|&] )
     | (?P<word> (?: [^\s;|&<>'"`\\(]++ | \\[^\r\n] | '[^']*+'? | "(?:[^"\\]|\\.)*+"? | `[^`]*+`? | \([^)]*+\)? )++ )
+    )
     """,
     re.VERBOSE | re.DOTALL,
 )
 _PROGRAM = re.compile(r"(?:[\w$./{}~+-]*/)?([A-Za-z][\w.+-]{0,31})", re.ASCII)
 _MODULE = re.compile(r"([A-Za-z][\w+-]{0,31})(?:/[\w./+-]*)?", re.ASCII)
+_NESTED = re.compile(r"\$\([^)]*[\"'(]")
+_SHELL = re.compile(r"[/ ](?:ba|da|k|z|t?c)?sh\b")
 _ASSIGNMENT = re.compile(r"\w+(?:\[[^]]*\])?\+?=")
 
 
@@ -29,6 +33,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+_STOPS = _words("case =~")  # what follows may be patterns, which would read as commands
 _PREFIXES = _words("if then else elif do while until time exec nohup env ! {")
 _LAUNCHERS = _words("srun mpirun mpiexec mpiexec.hydra aprun jsrun ibrun")
 _COUNT_OPTIONS = _words("-n -np -N -c -G -ppn --np --ntasks --nodes --cpus-per-task --gpus")
@@ -40,7 +45,7 @@ def script_tokens(script: bytes) -> tuple[str, ...]:
     """The programs and `module:` names of a shell script, in order of first use. Arguments are never kept."""
     text = script[:MAX_SCRIPT_BYTES].decode(errors="replace")
     first_line = text.partition("\n")[0]
-    if first_line.startswith("#!") and not re.search(r"[/ ](?:ba|da|k|z|t?c)?sh\b", first_line):
+    if first_line.startswith("#!") and not _SHELL.search(first_line):
         return tuple(_programs(first_line[2:].replace("/usr/bin/env", "").split()))
     tokens = (token for words in islice(_commands(text), MAX_COMMANDS) for token in _programs(words))
     return tuple(islice(dict.fromkeys(tokens), MAX_TOKENS))
@@ -51,22 +56,28 @@ def _commands(text: str) -> Iterator[list[str]]:
     redirected = False
     for piece in _PIECE.finditer(text):
         kind = piece.lastgroup
-        word = piece[0] if kind == "word" else ""
-        nested = "$(" in word and re.search(r"\$\([^)]*[\"'(]", word)
-        if kind == "stop" or nested or word in ("case", "=~") or (word == "exit" and not words):
-            break  # what follows may be text or patterns, which would read as commands
-        if kind == "word" and not redirected:
-            words.append(piece[0])
+        if kind == "word":
+            word = piece[kind]
+            if word in _STOPS or ("$(" in word and _NESTED.search(word)) or (word == "exit" and not words):
+                break
+            if not redirected:
+                words.append(word)
         elif kind == "end" and words:
             yield words
             words = []
+        elif kind == "stop":
+            break
         redirected = kind == "redirect"
     yield words
 
 
 def _programs(words: list[str]) -> Iterator[str]:
     rest = iter(words)
-    word = next((word for word in rest if word not in _PREFIXES and not _ASSIGNMENT.match(word)), "")
+    word = next(rest, "")
+    while word in _PREFIXES or ("=" in word and _ASSIGNMENT.match(word)):
+        word = next(rest, "")
+    if word in _HOUSEKEEPING:
+        return
     if word in ("module", "ml"):
         arguments = list(rest)
         if word == "ml" or arguments[:1] in (["load"], ["add"]):
