@@ -23,6 +23,7 @@ MAX_TEXT_BYTES = 2048  # so that a call fits in one HTTP/2 frame
 MAX_REPLY_BYTES = 65536
 MAX_COUNT = 2**31 - 1
 QUIET_S = 60
+DEFAULT_QUEUE_KEPT_S = 2
 DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 END_STREAM = ACK = 1
 END_HEADERS = 4
@@ -32,6 +33,7 @@ kept = sys.modules.get("hpcpower_hook_state_1")
 if kept is None:
     kept = sys.modules["hpcpower_hook_state_1"] = types.ModuleType("hpcpower_hook_state_1")
     kept.logged_s, kept.files, kept.starts = {}, {}, []
+    kept.default_queue, kept.default_queue_s = "", -math.inf
     kept.link, kept.stream, kept.slow_failures, kept.closed_until_s, kept.refused_s = None, 1, 0, 0.0, None
 
 
@@ -341,6 +343,13 @@ def waits(job):
     return job.job_state in (pbs.JOB_STATE_QUEUED, pbs.JOB_STATE_HELD, pbs.JOB_STATE_WAITING, pbs.JOB_STATE_TRANSIT)
 
 
+def default_queue():
+    """Asking PBS takes half a millisecond, which a burst of submissions pays once."""
+    if time.monotonic() - kept.default_queue_s > DEFAULT_QUEUE_KEPT_S:
+        kept.default_queue, kept.default_queue_s = str(pbs.server().default_queue), time.monotonic()
+    return kept.default_queue
+
+
 def routes(settings, name):
     """Asking PBS takes time, and the policy names execution queues alone."""
     if name in (read(settings["policy"], parse_policy) or {}):
@@ -350,7 +359,7 @@ def routes(settings, name):
 
 def on_queuejob(settings, event):
     """A job for a routing queue is left until it arrives, unless it is an array: PBS drops later changes to those."""
-    job, name = event.job, text_of(event.job.queue) or str(pbs.server().default_queue)
+    job, name = event.job, text_of(event.job.queue) or default_queue()
     if not (hasattr(pbs, "POSTQUEUEJOB") and job.array_indices_submitted is None and routes(settings, name)):
         annotate(settings, event.requestor, name, job)
 
