@@ -29,9 +29,9 @@ END_STREAM = ACK = 1
 END_HEADERS = 4
 
 # A hook's globals are fresh on every call. A module lasts until the interpreter restarts.
-kept = sys.modules.get("hpcpower_hook_state_1")
+kept = sys.modules.get("hpcpower_hook_state_2")
 if kept is None:
-    kept = sys.modules["hpcpower_hook_state_1"] = types.ModuleType("hpcpower_hook_state_1")
+    kept = sys.modules["hpcpower_hook_state_2"] = types.ModuleType("hpcpower_hook_state_2")
     kept.logged_s, kept.files, kept.starts = {}, {}, []
     kept.default_queue, kept.default_queue_s = "", -math.inf
     kept.link, kept.stream, kept.slow_failures, kept.closed_until_s, kept.refused_s = None, 1, 0, 0.0, None

@@ -261,8 +261,9 @@ def test_a_finished_job_is_learnt_from_and_its_energy_is_in_accounting(cluster, 
     (pbs.home / "mom_priv" / "epilogue").write_text(f"#!/bin/sh\necho $1 >> {ran}\n")
     (pbs.home / "mom_priv" / "epilogue").chmod(0o755)
     cluster.set_power(HOST, 640)
-    job = cluster.submit("-N", "solver", cpus=NODE_CPUS, seconds=25)
-    label = cluster.wait(lambda: (cluster.job(job) or {}).get("measured"), 60)
+    # Long enough that the seconds after the node hook's last call are under a fifth of the run.
+    job = cluster.submit("-N", "solver", cpus=NODE_CPUS, seconds=60)
+    label = cluster.wait(lambda: (cluster.job(job) or {}).get("measured"), 100)
     assert (label["source"], label["avg_node_w"]) == ("sensors", pytest.approx(640, rel=0.02))
     assert cluster.noted(cluster.submit("-h", "-N", "solver", cpus=NODE_CPUS))["avg"] == pytest.approx(640, rel=0.3)
     assert job in ran.read_text()
@@ -271,4 +272,4 @@ def test_a_finished_job_is_learnt_from_and_its_energy_is_in_accounting(cluster, 
     used = {key: float(value) for key, value in re.findall(r"resources_used\.(\w+)=([\d.]+) ", record)}
     assert used["hpcpower_joules"] / used["hpcpower_seconds"] == pytest.approx(640, rel=0.05)
     assert used["energy"] == pytest.approx(used["hpcpower_joules"] / 3.6e6, rel=0.05)
-    assert cluster.daemon.ctl("import", *logs, "--state-dir", tmp_path)["with_power"] >= 1
+    assert cluster.daemon.ctl("import", *logs, "--state-dir", tmp_path)["with_power"] >= 1, record
