@@ -17,7 +17,7 @@ def slots(tokens: Sequence[str], context: str) -> Array:
     """Each token counts alone and together with the context. The hash is the same in every process."""
     seed = zlib.crc32(context.encode())
     encoded = list(map(str.encode, tokens))
-    return np.array([*map(zlib.crc32, encoded), *map(zlib.crc32, encoded, repeat(seed))]) % SLOTS
+    return np.asarray(np.array([*map(zlib.crc32, encoded), *map(zlib.crc32, encoded, repeat(seed))]) % SLOTS)
 
 
 class OnlineLinear:
