@@ -13,6 +13,7 @@ from hpcpower.domain.site import Site, Survey
 from hpcpower.schedulers.commands import RefusedError, Runner, in_batches
 from hpcpower.schedulers.slurm import drains, holder
 from hpcpower.schedulers.slurm.accounting import AccountingReader
+from hpcpower.schedulers.slurm.miscount import Miscount
 from hpcpower.schedulers.slurm.queue import QueueReader, Rows, squeue_rows
 from hpcpower.schedulers.slurm.site import (
     read_layers,
@@ -43,6 +44,9 @@ class Slurm:
         self._qos_preempts: Mapping[str, frozenset[str]] = {}
         self._switches: Mapping[str, str] = {}
         self._settings_s = -float("inf")
+        self._totals: dict[str, int] = {}
+        self._used: dict[str, int] = {}
+        self._miscount = Miscount()
 
     def survey(self) -> Survey:
         if time.monotonic() - self._settings_s > SETTINGS_AGE_S:
@@ -59,10 +63,17 @@ class Slurm:
         return Survey(dataclasses.replace(site, admin_uids=admin_uids, switches=self._switches, layers=layers), nodes)
 
     def totals(self) -> dict[str, int]:
-        return {row["LicenseName"]: number(row.get("Total", "")) for row in read_licence_rows(self._run)}
+        rows = read_licence_rows(self._run)
+        self._totals, self._used = (
+            {row["LicenseName"]: number(row.get(key, "")) for row in rows} for key in ("Total", "Used")
+        )
+        return self._totals
 
     def queue(self, site: Site) -> Queue:
-        return self._queue.read(site)
+        used, self._used = self._used, {}
+        queue = self._queue.read(site)
+        self._miscount.observe(used, queue)
+        return queue._replace(holders=self._miscount.net(queue.holders))
 
     def finished(self, since_s: int, until_s: int) -> list[Accounted]:
         return self._accounting.read(since_s, until_s)
@@ -83,7 +94,10 @@ class Slurm:
 
     def withhold(self, site: Site, holders: Sequence[Holder], licences: Mapping[str, int]) -> list[Holder]:
         partition = self._holder_partition if self._holder_partition in site.partitions else site.default_partition
-        return holder.hold(self._run, partition, holders, licences)
+        gross = self._miscount.gross
+        holders = [each._replace(licences=gross(each.licences)) for each in holders]
+        wanted = {name: min(count, self._totals.get(name, count)) for name, count in gross(licences).items()}
+        return self._miscount.net(holder.hold(self._run, partition, holders, wanted))
 
     def drain(self, licence: str, wanted: Sequence[Drain], /) -> None:
         drains.publish(self._run, licence, wanted)
