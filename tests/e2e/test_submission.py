@@ -1,5 +1,7 @@
 """sbatch on a real Slurm, answered by the real daemon."""
 
+import os
+import pwd
 import signal
 import time
 
@@ -18,8 +20,8 @@ FALLBACK_W = RATED_W - IDLE_W
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     history = tmp_path_factory.mktemp("history") / "jobs.csv"
-    jobs = synthetic_history(1200, int(time.time()))
-    write_table((job._replace(request=job.request._replace(user="root")) for job in jobs), history)
+    jobs, user = synthetic_history(1200, int(time.time())), pwd.getpwuid(os.getuid()).pw_name
+    write_table((job._replace(request=job.request._replace(user=user)) for job in jobs), history)
     with running_cluster(history=history) as cluster:
         yield cluster
 
