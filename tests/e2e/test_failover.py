@@ -161,6 +161,9 @@ def test_after_scontrol_takeover_the_other_daemon_answers_and_the_budget_holds(p
     beside_backup.wait(lambda: acts(beside_backup), TAKEOVER_S)
     waiting = beside_backup.node_job()
     assert beside_backup.noted(waiting)
-    beside_backup.wait_blocked(waiting)
+    # Just after a takeover only backfill may look at the queue, and it plans a start but gives no reason.
+    slurm.wait_for(lambda: (shown := slurm.show(waiting))["StartTime"] != "Unknown" or shown["Reason"] == "Licenses")
+    beside_backup.wait_polls()
+    assert slurm.show(waiting)["JobState"] == "PENDING"
     beside_backup.set_budget(2 * NODE_W)
     beside_backup.wait_running(waiting)
