@@ -76,8 +76,6 @@ def _programs(words: list[str]) -> Iterator[str]:
     word = next(rest, "")
     while word in _PREFIXES or ("=" in word and _ASSIGNMENT.match(word)):
         word = next(rest, "")
-    if word in _HOUSEKEEPING:
-        return
     if word in ("module", "ml"):
         arguments = list(rest)
         if word == "ml" or arguments[:1] in (["load"], ["add"]):

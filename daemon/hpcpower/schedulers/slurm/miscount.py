@@ -18,7 +18,9 @@ POLLS = 5
 class Miscount:
     def __init__(self) -> None:
         self._gaps: dict[str, deque[int]] = {}
-        self._lost: dict[str, int] = {}
+
+    def _lost(self, name: str) -> int:
+        return median_low(self._gaps.get(name, (0,)))
 
     def observe(self, used: Mapping[str, int], queue: Queue) -> None:
         withheld = [holder.licences for holder in queue.holders if holder.running]
@@ -26,15 +28,14 @@ class Miscount:
         for name in used.keys() & {name for each in withheld for name in each}:
             gaps = self._gaps.setdefault(name, deque(maxlen=POLLS))
             gaps.append(max(sum(each.get(name, 0) for each in held) - used[name], 0))
-            self._lost[name] = median_low(gaps)
 
     def gross(self, licences: Mapping[str, int]) -> dict[str, int]:
         """What a holder needs in order to withhold these."""
-        return {name: count + self._lost.get(name, 0) for name, count in licences.items()}
+        return {name: count + self._lost(name) for name, count in licences.items()}
 
     def net(self, holders: Sequence[Holder]) -> list[Holder]:
         """With what they withhold in effect."""
         return [
-            holder._replace(licences={name: max(n - self._lost.get(name, 0), 0) for name, n in holder.licences.items()})
+            holder._replace(licences={name: max(n - self._lost(name), 0) for name, n in holder.licences.items()})
             for holder in holders
         ]
