@@ -78,9 +78,14 @@ class _Empty(submit_pb2_grpc.SubmitServicer):
     def Annotate(self, request: submit_pb2.Submission, context: grpc.ServicerContext) -> submit_pb2.Annotation:
         return submit_pb2.Annotation()
 
+    def AnnotateEach(
+        self, request_iterator: Iterator[submit_pb2.Submission], context: grpc.ServicerContext
+    ) -> Iterator[submit_pb2.Annotation]:
+        return (submit_pb2.Annotation() for _ in request_iterator)
+
 
 if __name__ == "__main__":
-    server = grpc.server(ThreadPoolExecutor(1))
+    server = grpc.server(ThreadPoolExecutor(2))
     submit_pb2_grpc.add_SubmitServicer_to_server(_Empty(), server)
     server.add_insecure_port(f"unix:{sys.argv[1]}")
     server.start()

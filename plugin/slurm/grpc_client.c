@@ -38,15 +38,11 @@ static ssize_t on_send(nghttp2_session *session, const uint8_t *data, size_t siz
 static ssize_t on_read_request(nghttp2_session *session, int32_t stream, uint8_t *out, size_t size, uint32_t *flags,
                                nghttp2_data_source *source, void *user) {
     struct grpc_client *client = user;
-    (void)session, (void)source;
-    if (stream != client->call.stream)
-        return NGHTTP2_ERR_CALLBACK_FAILURE;
-    size = smaller(size, client->request_size - client->call.request_sent);
-    memcpy(out, client->request + client->call.request_sent, size);
-    client->call.request_sent += size;
-    if (client->call.request_sent == client->request_size)
-        *flags |= NGHTTP2_DATA_FLAG_EOF;
-    return (ssize_t)size;
+    (void)session, (void)stream, (void)flags, (void)source;
+    size = smaller(size, client->request_size - client->request_sent);
+    memcpy(out, client->request + client->request_sent, size);
+    client->request_sent += size;
+    return size ? (ssize_t)size : NGHTTP2_ERR_DEFERRED;
 }
 
 static int on_header(nghttp2_session *session, const nghttp2_frame *frame, const uint8_t *name, size_t name_size,
@@ -54,12 +50,12 @@ static int on_header(nghttp2_session *session, const nghttp2_frame *frame, const
     struct grpc_client *client = user;
     (void)session, (void)name_size, (void)flags;
     /* nghttp2 ends both strings with a NUL. */
-    if (frame->hd.stream_id != client->call.stream || strcmp((const char *)name, "grpc-status") != 0)
+    if (frame->hd.stream_id != client->stream || strcmp((const char *)name, "grpc-status") != 0)
         return 0;
     if (value_size == 1 && strspn((const char *)value, "0123456789") == 1)
-        client->call.status = value[0] - '0';
+        client->status = value[0] - '0';
     else if (value_size == 2 && strspn((const char *)value, "0123456789") == 2)
-        client->call.status = (value[0] - '0') * 10 + (value[1] - '0');
+        client->status = (value[0] - '0') * 10 + (value[1] - '0');
     return 0;
 }
 
@@ -67,35 +63,39 @@ static int on_data(nghttp2_session *session, uint8_t flags, int32_t stream, cons
                    void *user) {
     struct grpc_client *client = user;
     (void)session, (void)flags;
-    if (stream != client->call.stream)
+    if (stream != client->stream)
         return 0;
-    if (size > sizeof client->reply - client->call.reply_size) {
+    if (size > sizeof client->reply - client->reply_size) {
         fail(client, "reply", "too large");
         return NGHTTP2_ERR_CALLBACK_FAILURE;
     }
-    memcpy(client->reply + client->call.reply_size, data, size);
-    client->call.reply_size += size;
+    memcpy(client->reply + client->reply_size, data, size);
+    client->reply_size += size;
     return 0;
 }
 
+/* The server ends its half of the stream without waiting for ours. */
 static int on_frame(nghttp2_session *session, const nghttp2_frame *frame, void *user) {
     struct grpc_client *client = user;
     (void)session;
-    if (frame->hd.type == NGHTTP2_GOAWAY)
+    uint8_t type = frame->hd.type;
+    if (type == NGHTTP2_GOAWAY)
         client->going_away = true;
+    if ((type == NGHTTP2_HEADERS || type == NGHTTP2_DATA) && frame->hd.flags & NGHTTP2_FLAG_END_STREAM)
+        client->ended = true;
     return 0;
 }
 
 static int on_stream_close(nghttp2_session *session, int32_t stream, uint32_t code, void *user) {
     struct grpc_client *client = user;
-    (void)session, (void)code;
-    if (stream == client->call.stream)
-        client->call.closed = true;
+    (void)session, (void)stream, (void)code;
+    client->ended = true;
     return 0;
 }
 
-bool grpc_client_init(struct grpc_client *client, const char *path) {
+bool grpc_client_init(struct grpc_client *client, const char *path, const char *method) {
     memset(client, 0, sizeof *client);
+    client->method = method;
     client->fd = -1;
     client->address.sun_family = AF_UNIX;
     size_t length = strlen(path);
@@ -111,7 +111,7 @@ void grpc_client_close(struct grpc_client *client) {
         close(client->fd);
     client->session = NULL;
     client->fd = -1;
-    client->going_away = false;
+    client->going_away = client->ended = false;
     client->output_size = 0;
 }
 
@@ -183,44 +183,58 @@ static nghttp2_nv header(const char *name, const char *value) {
     return (nghttp2_nv){(uint8_t *)name, (uint8_t *)value, strlen(name), strlen(value), NGHTTP2_NV_FLAG_NONE};
 }
 
-static bool submit(struct grpc_client *client, const char *method, double deadline_s) {
-    char timeout[32];
-    double left_s = deadline_s - monotonic_s();
-    snprintf(timeout, sizeof timeout, "%ldm", left_s > 0 ? (long)(left_s * 1e3) + 1 : 1);
+static bool open_stream(struct grpc_client *client) {
     const nghttp2_nv headers[] = {
         header(":method", "POST"),
         header(":scheme", "http"),
-        header(":path", method),
+        header(":path", client->method),
         header(":authority", "localhost"),
         header("content-type", "application/grpc"),
         header("te", "trailers"),
-        header("grpc-timeout", timeout),
     };
     const nghttp2_data_provider body = {.read_callback = on_read_request};
-    int32_t stream =
+    client->stream =
         nghttp2_submit_request(client->session, NULL, headers, sizeof headers / sizeof *headers, &body, NULL);
-    client->call = (struct grpc_call){.stream = stream, .status = -1};
-    return stream > 0 || fail(client, "HTTP/2", nghttp2_strerror(stream));
+    client->status = -1;
+    return client->stream > 0 || fail(client, "HTTP/2", nghttp2_strerror(client->stream));
 }
 
-static bool attempt(struct grpc_client *client, const char *method, double deadline_s) {
+static bool resume_stream(struct grpc_client *client) {
+    int code = nghttp2_session_resume_data(client->session, client->stream);
+    return code == 0 || fail(client, "HTTP/2", nghttp2_strerror(code));
+}
+
+static bool has_reply(const struct grpc_client *client) {
+    uint32_t length;
+    memcpy(&length, client->reply + 1, sizeof length);
+    return client->reply_size >= GRPC_PREFIX_BYTES && client->reply_size - GRPC_PREFIX_BYTES >= ntohl(length);
+}
+
+static bool fail_with_status(struct grpc_client *client) {
+    char status[16];
+    snprintf(status, sizeof status, "%d", client->status);
+    return client->status == 0 ? fail(client, "reply", "missing")
+                               : fail(client, "gRPC status", client->status < 0 ? "missing" : status);
+}
+
+static bool attempt(struct grpc_client *client, double deadline_s) {
     client->error[0] = '\0';
-    if ((!client->session && !connect_session(client)) || !submit(client, method, deadline_s) || !transmit(client))
+    client->request_sent = client->reply_size = 0;
+    bool ready = client->session ? resume_stream(client) : connect_session(client) && open_stream(client);
+    if (!ready || !transmit(client))
         return false;
-    while (!client->call.closed) {
+    while (!has_reply(client)) {
+        if (client->ended)
+            return fail_with_status(client);
         if (!nghttp2_session_want_read(client->session))
             return fail(client, "HTTP/2", "the peer broke the protocol or went away");
         if (!await(client, deadline_s) || !receive(client))
             return false;
         /* A whole answer stands even if the peer has hung up since. */
-        if (!transmit(client) && !client->call.closed)
+        if (!transmit(client) && !has_reply(client))
             return false;
     }
-    if (client->call.status == 0)
-        return true;
-    char status[16];
-    snprintf(status, sizeof status, "%d", client->call.status);
-    return fail(client, "gRPC status", client->call.status < 0 ? "missing" : status);
+    return true;
 }
 
 uint8_t *grpc_client_message(struct grpc_client *client, size_t size) {
@@ -233,19 +247,24 @@ uint8_t *grpc_client_message(struct grpc_client *client, size_t size) {
     return client->request + GRPC_PREFIX_BYTES;
 }
 
-bool grpc_client_call(struct grpc_client *client, const char *method, double deadline_s) {
-    /* Nothing reads the socket between calls, so a GOAWAY or a hang-up may be waiting there. */
-    if (client->session && (!receive(client) || client->going_away))
+static bool spent(const struct grpc_client *client) {
+    return client->going_away || client->ended;
+}
+
+bool grpc_client_call(struct grpc_client *client, double deadline_s) {
+    /* Nothing reads the socket between calls: a GOAWAY, a hang-up or a message that answers nothing may be waiting. */
+    client->reply_size = 0;
+    if (client->session && (!receive(client) || spent(client) || client->reply_size))
         grpc_client_close(client);
 
     bool reused = client->session != NULL;
-    bool answered = attempt(client, method, deadline_s);
+    bool answered = attempt(client, deadline_s);
     if (!answered && reused && monotonic_s() < deadline_s) {
         grpc_client_close(client);
-        answered = attempt(client, method, deadline_s);
+        answered = attempt(client, deadline_s);
     }
     /* After a failure the path may lead to a healthier process, and no late answer can be taken for the next. */
-    if (!answered || client->going_away)
+    if (!answered || spent(client) || client->request_sent < client->request_size)
         grpc_client_close(client);
     return answered;
 }

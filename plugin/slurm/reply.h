@@ -13,7 +13,7 @@ struct reply {
     double min_node_w, avg_node_w, max_node_w, upper_node_w;
 };
 
-/* `body` is a gRPC response's body: exactly one uncompressed message behind its prefix. */
+/* `body` is exactly one uncompressed gRPC message behind its prefix. */
 bool reply_decode(const uint8_t *body, size_t size, struct reply *reply);
 
 #endif

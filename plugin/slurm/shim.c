@@ -19,7 +19,7 @@
 #include "submit.pb-c.h"
 
 #define CLIENT_TYPE "hpcpower_shim.client"
-#define METHOD "/hpcpower.v1.Submit/Annotate"
+#define METHOD "/hpcpower.v1.Submit/AnnotateEach"
 
 enum { DEFAULT_DEADLINE_MS = 20, MAX_DEADLINE_MS = 10000, MAX_SCRIPT_BYTES = 16 * 1024, MAX_TEXT_BYTES = 1024 };
 
@@ -98,8 +98,8 @@ static int annotate(lua_State *L) {
     hpcpower__v1__submission__pack(&submission, message);
 
     struct reply reply;
-    bool answered = grpc_client_call(&client->grpc, METHOD, start_s + client->deadline_s);
-    if (answered && reply_decode(client->grpc.reply, client->grpc.call.reply_size, &reply)) {
+    bool answered = grpc_client_call(&client->grpc, start_s + client->deadline_s);
+    if (answered && reply_decode(client->grpc.reply, client->grpc.reply_size, &reply)) {
         breaker_succeeded(&client->breaker);
         return push_reply(L, &reply);
     }
@@ -123,7 +123,7 @@ static int new_client(lua_State *L) {
     struct client *client = lua_newuserdata(L, sizeof *client);
     client->deadline_s = deadline_ms / 1e3;
     client->breaker = (struct breaker){0};
-    luaL_argcheck(L, grpc_client_init(&client->grpc, path), 1, "a socket's path must have 1 to 107 bytes");
+    luaL_argcheck(L, grpc_client_init(&client->grpc, path, METHOD), 1, "a socket's path must have 1 to 107 bytes");
     luaL_getmetatable(L, CLIENT_TYPE);
     lua_setmetatable(L, -2);
     return 1;

@@ -191,10 +191,7 @@ def test_a_failed_call_does_not_spoil_the_next(pbs, wish):
     assert [submit(pbs, Job_Name=wish), submit(pbs)] == [(FALLBACK_W, None), (150, NOTE)]
 
 
-# The hook does not decode headers, so to it these are whole, sound answers.
-_SOUND = {"no-trailers", "status-13", "status-words"}
-_NONSENSE = {name: reply for name, reply in plugin_peers.BROKEN_PROTOCOL.items() if name not in _SOUND}
-_NONSENSE |= {
+_NONSENSE = plugin_peers.BROKEN_PROTOCOL | {
     name: plugin_peers.response(plugin_peers.grpc_body(**plugin_peers.IMPLAUSIBLE[name]))
     for name in ("empty", "format-note", "two-line-note", "wordy-note", "no-watts")
 }

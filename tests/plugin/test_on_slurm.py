@@ -189,6 +189,12 @@ def test_restarts_lose_no_prediction(slurm, daemon):
     assert {outcome(slurm, job) for job in jobs} == {("watts:150", NOTE)}
 
 
+def test_a_reloaded_script_gives_up_its_stream(slurm, daemon):
+    for _ in range(peers.WORKERS + 2):
+        slurm.write_job_submit(SITE_LUA, PATIENT)
+        assert outcome(slurm, held(slurm)) == ("watts:150", NOTE)
+
+
 def test_nonsense_at_the_socket(slurm):
     with peers.raw_server(slurm.submit_socket, peers.response(peers.grpc_body())):
         assert outcome(slurm, held(slurm)) == ("watts:150", NOTE)

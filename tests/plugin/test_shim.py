@@ -1,5 +1,6 @@
 """The C module alone, always under AddressSanitizer and UBSan with leak checks."""
 
+import json
 import os
 import random
 import socket
@@ -45,6 +46,10 @@ def lua(build, path):
 
 def ask(lua, **request):
     return lua("return client:annotate($)", request)
+
+
+def told_reserve_w(lua):
+    return json.loads(lua.process.stdout.readline())[0]["reserve_w"]
 
 
 def sockets(lua):
@@ -98,10 +103,27 @@ def test_a_connection_that_dies_during_a_call_is_tried_once_more(lua, path):
         for reused in (True, False):
             with listener.accept()[0] as peer:
                 peer.recv(65536)
-                peer.sendall(peers.response(peers.grpc_body(reserve_w=1 if reused else 77)))
-                while reused and peers.frame(0, 1, 3, bytes(5)) not in peer.recv(65536):
+                peer.sendall(peers.open_response(peers.grpc_body(reserve_w=1 if reused else 77)))
+                while reused and peers.frame(0, 0, 1, bytes(5)) not in peer.recv(65536):
                     pass
-        assert '"reserve\\u005fw":77' in lua.process.stdout.readline()
+        assert told_reserve_w(lua) == 77
+
+
+def test_an_answer_may_come_in_pieces_and_one_that_nobody_asked_for_is_not_the_next_jobs(lua, path):
+    with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
+        listener.settimeout(30)
+        print("return client:annotate{}", file=lua.process.stdin, flush=True)
+        with listener.accept()[0] as peer:
+            peer.sendall(peers.open_response(b""))
+            for byte in peers.grpc_body(reserve_w=1):
+                peer.sendall(peers.frame(0, 0, 1, bytes([byte])))
+                time.sleep(0.001)
+            assert told_reserve_w(lua) == 1
+            peer.sendall(peers.frame(0, 0, 1, peers.grpc_body(reserve_w=2)))
+            print("return client:annotate{}", file=lua.process.stdin, flush=True)
+            with listener.accept()[0] as fresh:
+                fresh.sendall(peers.open_response(peers.grpc_body(reserve_w=3)))
+                assert told_reserve_w(lua) == 3
 
 
 def test_cheap_failures_never_pause(lua, path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import queue
 import signal
 import stat
 import threading
@@ -42,6 +43,17 @@ def daemon(folder):
 def ask(daemon, submission=LATTICE):
     with grpc.insecure_channel(f"unix:{daemon.submit_socket}", [("grpc.use_local_subchannel_pool", 1)]) as channel:
         return SubmitStub(channel).Annotate(submission, timeout=30)
+
+
+@contextlib.contextmanager
+def open_stream(daemon):
+    outbox = queue.SimpleQueue()
+    with grpc.insecure_channel(f"unix:{daemon.submit_socket}") as channel:
+        answers = SubmitStub(channel).AnnotateEach(iter(outbox.get, None))
+        try:
+            yield lambda submission: outbox.put(submission) or next(answers)
+        finally:
+            outbox.put(None)
 
 
 def test_it_is_healthy_keeps_its_files_private_and_leaves_nothing_behind(daemon):
@@ -94,8 +106,18 @@ def test_an_import_is_trained_on_and_swapped_in_while_submissions_are_answered(d
 
 def test_the_submit_process_does_not_outlive_core(daemon):
     [child] = psutil.Process(daemon.pid).children()
-    os.kill(daemon.pid, signal.SIGKILL)
-    eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    with open_stream(daemon) as exchange:
+        assert exchange(LATTICE).note
+        os.kill(daemon.pid, signal.SIGKILL)
+        eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_open_streams_answer_in_order_and_keep_no_other_caller_waiting(daemon):
+    with open_stream(daemon) as first, open_stream(daemon) as second:
+        for nodes in (1, 3, 2):
+            job = Submission(min_nodes=nodes, exclusive=True)
+            assert first(job).reserve_w == second(job).reserve_w == ask(daemon, job).reserve_w > nodes
+        assert daemon.stop() == 0
 
 
 def test_a_request_past_the_limit_is_refused(daemon):

@@ -19,6 +19,7 @@ from hpcpower_proto.v1 import submit_pb2, submit_pb2_grpc
 
 NOTE = "hpcpower[min=210W avg=305W max=340W upper=362W id=0123456789abcdef]"
 ANSWER = {"note": NOTE, "min_node_w": 210, "avg_node_w": 305, "max_node_w": 340, "upper_node_w": 362}
+WORKERS = 8
 
 
 def policy(*partitions, **changes):
@@ -46,6 +47,9 @@ class _Submit(submit_pb2_grpc.SubmitServicer):
         answer = {**ANSWER, "note": "x" * 100_000} if "huge" in wishes else ANSWER
         reserve_w = int(wishes.get("w", 150)) * max(request.min_nodes, 1)
         return submit_pb2.Annotation(**answer, reserve_w=reserve_w, prefer=wishes.get("prefer", ""))
+
+    def AnnotateEach(self, requests, context):
+        return (self.Annotate(request, context) for request in requests)
 
 
 class StandInDaemon:
@@ -100,9 +104,14 @@ def grpc_body(message=None, **changes):
     return struct.pack(">BI", 0, len(message)) + message
 
 
+def open_response(body):
+    """The first answer on a stream that goes on."""
+    return _OPENING + frame(0, 0, 1, body)
+
+
 def response(body, status="0"):
-    """All that a server says on a connection whose first call it answers."""
-    return _OPENING + frame(0, 0, 1, body) + _headers(5, grpc_status=status)
+    """All that a server says on a connection whose first call it answers and ends."""
+    return open_response(body) + _headers(5, grpc_status=status)
 
 
 BROKEN_PROTOCOL = {
@@ -115,10 +124,10 @@ BROKEN_PROTOCOL = {
     "goaway": SETTINGS + frame(7, 0, 0, bytes(8)),
     "push": SETTINGS + frame(5, 4, 1, struct.pack(">I", 2) + b"\x82"),
     "http-404": SETTINGS + _headers(5, http_status="404"),
-    "no-trailers": _OPENING + frame(0, 1, 1, grpc_body()),
-    "cut-short": response(grpc_body())[:-30],
-    "status-13": response(grpc_body(), "13"),
-    "status-words": response(grpc_body(), "0 fine"),
+    "no-trailers": _OPENING + frame(0, 1, 1),
+    "cut-short": open_response(grpc_body())[:-10],
+    "status-13": response(b"", "13"),
+    "status-words": response(b"", "0 fine"),
     "no-message": response(b""),
     "two-messages": response(grpc_body() * 2),
     "compressed": response(b"\1" + grpc_body()[1:]),
@@ -169,7 +178,7 @@ def raw_server(path, reply, *, then=None):
 
 def _main(path, record):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    server = grpc.server(ThreadPoolExecutor(8))
+    server = grpc.server(ThreadPoolExecutor(WORKERS))
     submit_pb2_grpc.add_SubmitServicer_to_server(_Submit(record), server)
     draft = path.with_name(f"{os.getpid()}.sock")
     server.add_insecure_port(f"unix:{draft}")

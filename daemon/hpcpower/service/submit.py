@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,6 +23,9 @@ from hpcpower.service.sockets import add_health, listen
 from hpcpower_proto.v1 import submit_pb2, submit_pb2_grpc
 
 MAX_REQUEST_BYTES = 2**20
+MAX_OPEN_CALLS = 64  # each holds a thread; a controller keeps one open
+# Far past the plugin's deadline, yet short: an idle stream uses all of it, while core waits.
+RETIRE_GRACE_S = 0.25
 MAX_UNCOLLECTED = 200_000
 # Submissions go to core in small parts, since pickling one holds the interpreter.
 SUBMISSIONS_PER_PART = 50
@@ -48,6 +52,11 @@ class Submit(submit_pb2_grpc.SubmitServicer):
         self.submitted.append(submitted)
         return annotation
 
+    def AnnotateEach(
+        self, request_iterator: Iterator[submit_pb2.Submission], context: grpc.ServicerContext
+    ) -> Iterator[submit_pb2.Annotation]:
+        return (self.Annotate(request, context) for request in request_iterator)
+
     def take(self, update: Update | Surroundings) -> None:
         with self.lock:
             if isinstance(update, Surroundings):
@@ -57,8 +66,8 @@ class Submit(submit_pb2_grpc.SubmitServicer):
 
 
 def new_server(servicer: submit_pb2_grpc.SubmitServicer) -> grpc.Server:
-    """One worker: the scheduler's calls are serial, and a warm thread answers soonest."""
-    server = grpc.server(ThreadPoolExecutor(1), options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)])
+    options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
+    server = grpc.server(ThreadPoolExecutor(MAX_OPEN_CALLS), options=options)
     submit_pb2_grpc.add_SubmitServicer_to_server(servicer, server)
     add_health(server, "Submit")
     return server
@@ -69,7 +78,7 @@ def _follow(pipe: Connection, servicer: Submit, server: grpc.Server) -> None:
         message = pipe.recv()
         if isinstance(message, str):
             if message == RETIRE:
-                server.stop(grace=1).wait()
+                server.stop(RETIRE_GRACE_S).wait()
             left = len(servicer.submitted)
             for at in range(0, left, SUBMISSIONS_PER_PART):
                 pipe.send([servicer.submitted.popleft() for _ in range(min(SUBMISSIONS_PER_PART, left - at))])
@@ -91,10 +100,11 @@ def main() -> None:
         server = new_server(servicer)
         try:
             listen(server, start.socket, start.gid)
+            pipe.send(None)
+            _follow(pipe, servicer, server)
         except HpcpowerError as error:
             pipe.send(error)
-            return
-        pipe.send(None)
-        _follow(pipe, servicer, server)
+        finally:
+            server.stop(None)  # an open stream's thread would keep this process alive after core has gone
     except (EOFError, ConnectionError):
         return

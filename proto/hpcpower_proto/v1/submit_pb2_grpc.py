@@ -39,6 +39,11 @@ class SubmitStub(object):
                 request_serializer=hpcpower__proto_dot_v1_dot_submit__pb2.Submission.SerializeToString,
                 response_deserializer=hpcpower__proto_dot_v1_dot_submit__pb2.Annotation.FromString,
                 _registered_method=True)
+        self.AnnotateEach = channel.stream_stream(
+                '/hpcpower.v1.Submit/AnnotateEach',
+                request_serializer=hpcpower__proto_dot_v1_dot_submit__pb2.Submission.SerializeToString,
+                response_deserializer=hpcpower__proto_dot_v1_dot_submit__pb2.Annotation.FromString,
+                _registered_method=True)
 
 
 class SubmitServicer(object):
@@ -50,11 +55,23 @@ class SubmitServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AnnotateEach(self, request_iterator, context):
+        """The same, one answer for each submission, in order. A caller that keeps it open saves setting up a call each time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SubmitServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Annotate': grpc.unary_unary_rpc_method_handler(
                     servicer.Annotate,
+                    request_deserializer=hpcpower__proto_dot_v1_dot_submit__pb2.Submission.FromString,
+                    response_serializer=hpcpower__proto_dot_v1_dot_submit__pb2.Annotation.SerializeToString,
+            ),
+            'AnnotateEach': grpc.stream_stream_rpc_method_handler(
+                    servicer.AnnotateEach,
                     request_deserializer=hpcpower__proto_dot_v1_dot_submit__pb2.Submission.FromString,
                     response_serializer=hpcpower__proto_dot_v1_dot_submit__pb2.Annotation.SerializeToString,
             ),
@@ -84,6 +101,33 @@ class Submit(object):
             request,
             target,
             '/hpcpower.v1.Submit/Annotate',
+            hpcpower__proto_dot_v1_dot_submit__pb2.Submission.SerializeToString,
+            hpcpower__proto_dot_v1_dot_submit__pb2.Annotation.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnnotateEach(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/hpcpower.v1.Submit/AnnotateEach',
             hpcpower__proto_dot_v1_dot_submit__pb2.Submission.SerializeToString,
             hpcpower__proto_dot_v1_dot_submit__pb2.Annotation.FromString,
             options,

@@ -32,11 +32,15 @@ class SubmitStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> SubmitAsyncStub: ...
     Annotate: _grpc.UnaryUnaryMultiCallable[_submit_pb2.Submission, _submit_pb2.Annotation]
+    AnnotateEach: _grpc.StreamStreamMultiCallable[_submit_pb2.Submission, _submit_pb2.Annotation]
+    """The same, one answer for each submission, in order. A caller that keeps it open saves setting up a call each time."""
 
 @_typing.type_check_only
 class SubmitAsyncStub(SubmitStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Annotate: _aio.UnaryUnaryMultiCallable[_submit_pb2.Submission, _submit_pb2.Annotation]  # type: ignore[assignment]
+    AnnotateEach: _aio.StreamStreamMultiCallable[_submit_pb2.Submission, _submit_pb2.Annotation]  # type: ignore[assignment]
+    """The same, one answer for each submission, in order. A caller that keeps it open saves setting up a call each time."""
 
 class SubmitServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -45,5 +49,13 @@ class SubmitServicer(metaclass=_abc_1.ABCMeta):
         request: _submit_pb2.Submission,
         context: _ServicerContext,
     ) -> _typing.Union[_submit_pb2.Annotation, _abc.Awaitable[_submit_pb2.Annotation]]: ...
+
+    @_abc_1.abstractmethod
+    def AnnotateEach(
+        self,
+        request_iterator: _MaybeAsyncIterator[_submit_pb2.Submission],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_submit_pb2.Annotation], _abc.AsyncIterator[_submit_pb2.Annotation]]:
+        """The same, one answer for each submission, in order. A caller that keeps it open saves setting up a call each time."""
 
 def add_SubmitServicer_to_server(servicer: SubmitServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
