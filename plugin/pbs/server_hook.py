@@ -21,20 +21,22 @@ NOTE_RESOURCE = "hpcpower_note"
 SIZE_RESOURCES = ("select", "place", "nodes", "ncpus", "ngpus", "mem")
 MAX_TEXT_BYTES = 2048  # so that a call fits in one HTTP/2 frame
 MAX_REPLY_BYTES = 65536
+MAX_CALLS = 2**20  # on one connection
 MAX_COUNT = 2**31 - 1
 QUIET_S = 60
 DEFAULT_QUEUE_KEPT_S = 2
 DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 END_STREAM = ACK = 1
 END_HEADERS = 4
+STREAM = 1
 
 # A hook's globals are fresh on every call. A module lasts until the interpreter restarts.
-kept = sys.modules.get("hpcpower_hook_state_2")
+kept = sys.modules.get("hpcpower_hook_state_3")
 if kept is None:
-    kept = sys.modules["hpcpower_hook_state_2"] = types.ModuleType("hpcpower_hook_state_2")
+    kept = sys.modules["hpcpower_hook_state_3"] = types.ModuleType("hpcpower_hook_state_3")
     kept.logged_s, kept.files, kept.starts = {}, {}, []
     kept.default_queue, kept.default_queue_s = "", -math.inf
-    kept.link, kept.stream, kept.slow_failures, kept.closed_until_s, kept.refused_s = None, 1, 0, 0.0, None
+    kept.link, kept.calls, kept.slow_failures, kept.closed_until_s, kept.refused_s = None, 0, 0, 0.0, None
 
 
 def log(subject, detail):
@@ -241,7 +243,7 @@ def frames(link, deadline_s):
             raise ValueError("overlong frame")
         if len(kept.unread) >= 9 + size:
             whole, kept.unread = kept.unread[: 9 + size], kept.unread[9 + size :]
-            yield (*struct.unpack_from(">BBI", whole, 3), whole[9:])
+            yield whole[3], whole[4], whole[9:]
             continue
         more = waiting(link, deadline_s).recv(MAX_REPLY_BYTES)
         if not more:
@@ -249,36 +251,41 @@ def frames(link, deadline_s):
         kept.unread += more
 
 
+def opening():
+    """Starts the connection's one stream, with windows so wide that they never need an update."""
+    # :method POST and :scheme http from HPACK's static table, then literals.
+    headers = b"\x83\x86\x04\x20/hpcpower.v1.Submit/AnnotateEach\x01\x09localhost"
+    headers += b"\x0f\x10\x10application/grpc\x00\x02te\x08trailers"
+    window = struct.pack(">I", MAX_CALLS * 1024)  # more than any annotation uses up
+    return (
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+        + frame(SETTINGS, 0, 0)
+        + frame(HEADERS, END_HEADERS, STREAM, headers)
+        + frame(WINDOW_UPDATE, 0, 0, window)
+        + frame(WINDOW_UPDATE, 0, STREAM, window)
+    )
+
+
 def exchange(path, message, deadline_s):
     """Reply headers go undecoded: a call that failed has no message, which is all that matters here."""
-    opening = b""
+    said = frame(DATA, 0, STREAM, struct.pack(">BI", 0, len(message)) + message)
     if kept.link is None:
-        kept.link, kept.stream, kept.unread = socket.socket(socket.AF_UNIX), -1, b""
+        kept.link, kept.calls, kept.unread = socket.socket(socket.AF_UNIX), 0, b""
         waiting(kept.link, deadline_s).connect(path)
-        opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0)
-    link, kept.stream = kept.link, kept.stream + 2
-    # :method POST and :scheme http from HPACK's static table, then literals.
-    headers = b"\x83\x86\x04\x1c/hpcpower.v1.Submit/Annotate\x01\x09localhost"
-    headers += b"\x0f\x10\x10application/grpc\x00\x02te\x08trailers"
-    waiting(link, deadline_s).sendall(
-        opening
-        + frame(WINDOW_UPDATE, 0, 0, struct.pack(">I", 512))  # more than any annotation uses up
-        + frame(HEADERS, END_HEADERS, kept.stream, headers)
-        + frame(DATA, END_STREAM, kept.stream, struct.pack(">BI", 0, len(message)) + message),
-        socket.MSG_NOSIGNAL,
-    )
+        said = opening() + said
+    link, kept.calls = kept.link, kept.calls + 1
+    waiting(link, deadline_s).sendall(said, socket.MSG_NOSIGNAL)
     reply = b""
-    for kind, flags, stream, payload in frames(link, deadline_s):
+    for kind, flags, payload in frames(link, deadline_s):
+        reply += payload if kind == DATA else b""
+        if len(reply) >= min(5 + int.from_bytes(reply[1:5], "big"), MAX_REPLY_BYTES):
+            break
         if kind in (SETTINGS, PING) and not flags & ACK:
             waiting(link, deadline_s).sendall(
                 frame(kind, ACK, 0, payload if kind == PING else b""), socket.MSG_NOSIGNAL
             )
-        elif kind == GOAWAY or (kind == RST_STREAM and stream == kept.stream):
+        elif kind in (GOAWAY, RST_STREAM) or (kind in (DATA, HEADERS) and flags & END_STREAM):
             raise ConnectionError("the daemon ended the call")
-        elif kind in (DATA, HEADERS) and stream == kept.stream:
-            reply = (reply + payload)[:MAX_REPLY_BYTES] if kind == DATA else reply
-            if flags & END_STREAM:
-                break
     return reply
 
 
@@ -293,7 +300,7 @@ def ask(settings, request):
     started_s, allowed_s = time.monotonic(), min(max(settings["deadline_ms"], 1), 10000) / 1000
     if started_s < kept.closed_until_s:
         return None
-    if kept.stream > 2**20:  # long before stream numbers or the window could overflow
+    if kept.calls >= MAX_CALLS:
         hang_up()
     for last_try in (True,) if kept.link is None else (False, True):
         try:

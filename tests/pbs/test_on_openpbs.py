@@ -5,6 +5,7 @@ import re
 import signal
 import time
 
+import psutil
 import pytest
 
 from hpcpower.sandbox import sources
@@ -91,12 +92,17 @@ def test_500_submissions_in_a_row_are_annotated_across_interpreter_restarts(clus
     )
     try:
         restarts = pbs.server_log().count("Restarting Python interpreter")
+        [answering] = [
+            each for each in psutil.Process(cluster.daemon.pid).children() if "submit" in str(each.cmdline())
+        ]
+        files = answering.num_fds()
         submit = "for n in $(seq 500); do qsub -f -h -l select=1:ncpus=8 -- /bin/true || exit; done"
         pbs.run("sh", "-c", submit, user=USER)
         shown = pbs.run("qstat", "-fw").stdout
         assert len(set(re.findall(r"hpcpower_note = hpcpower\[.* id=(\w+)\]", shown))) == 500
         assert shown.count(f"Resource_List.watts = {JOB_W}\n") == 500
         assert pbs.server_log().count("Restarting Python interpreter") >= restarts + 3
+        assert answering.num_fds() <= files + 2, "a stream that outlives its interpreter holds a thread of the daemon's"
     finally:
         pbs.qmgr(f'set hook hpcpower event="{EVENTS}"', "unset server python_restart_min_interval")
         pbs.cancel_all()

@@ -79,7 +79,7 @@ def test_500_submissions_to_the_real_daemon_across_restarts_of_either_side(hook_
 
 def test_one_connection_outlasts_its_first_flow_control_window(pbs):
     assert all(submit(pbs, Job_Name="x" * 200) == (150, NOTE) for _ in range(700))
-    assert sys.modules["hpcpower_hook_state_2"].stream == 1399
+    assert sys.modules["hpcpower_hook_state_3"].calls == 700
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_frozen_daemon_opens_the_breaker_until_it_is_back(hook_at, daemon):
     with daemon.frozen():
         assert [submit(pbs), submit(pbs)] == [(FALLBACK_W, None)] * 2
     assert submit(pbs) == (FALLBACK_W, None)
-    sys.modules["hpcpower_hook_state_2"].closed_until_s = time.monotonic()
+    sys.modules["hpcpower_hook_state_3"].closed_until_s = time.monotonic()
     assert submit(pbs) == (150, NOTE)
 
 
