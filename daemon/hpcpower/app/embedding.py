@@ -1,5 +1,6 @@
 """Sentence embeddings for the sb+* models."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -17,8 +18,11 @@ class SentenceEmbedder:
     def __init__(self, source: str) -> None:
         try:
             from sentence_transformers import SentenceTransformer
+            from transformers.utils.logging import disable_progress_bar
         except ImportError as error:
             raise InputError("The sb+* models need sentence-transformers: pip install 'hpcpower[sbert]'") from error
+        if not sys.stderr.isatty():  # it would land among the daemon's log lines
+            disable_progress_bar()  # type: ignore[no-untyped-call]
         try:
             self._model = SentenceTransformer(source, device="cpu", model_kwargs={"use_safetensors": True})
         except (OSError, ValueError) as error:
