@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from hpcpower.domain.errors import InputError
 from hpcpower.forecast.gpu import fitting
@@ -77,6 +79,21 @@ def test_a_trace_of_the_stated_length_is_enough_and_a_short_one_is_refused():
     assert np.isfinite(fit([epochs(fewest_steps(SMALL_GPU))], SMALL_GPU).best.forecast(PAST).peak_w).all()
     with pytest.raises(InputError, match=f"needs {fewest_steps(SMALL_GPU)} samples"):
         fit([epochs(40)], SMALL_GPU)
+
+
+@given(st.integers(0, 60), st.lists(st.integers(0, 200), max_size=15), st.integers(0, 340), st.integers(0, 100))
+@example(0, [], 0, 0)
+@example(27, [181] * 11, 0, 0)
+@example(0, [], 190, 60)
+def test_one_trace_with_enough_readings_is_enough_whatever_its_gaps_and_company(extra, others, gap_at, gap):
+    settings = GpuSettings()
+    long = epochs(fewest_steps(settings) + extra)
+    long = np.concatenate([long[:gap_at], np.full((gap, 2), np.nan), long[gap_at:]])
+    series = Series([long, *(np.ones((steps, 2)) for steps in others)])
+    training, validation = fitting._split(series, settings)
+    assert min(len(training), len(validation)) >= fitting.FEWEST_WINDOWS
+    targets = [np.add.outer(origins, np.arange(1, settings.horizon + 1)) for origins in (training, validation)]
+    assert not np.intersect1d(*targets).size
 
 
 def test_a_sequel_repeats_the_period_past_the_present():

@@ -12,7 +12,7 @@ from hpcpower.app.evaluate_jobs import check_outputs
 from hpcpower.app.gpu_forecasting import gpu_message
 from hpcpower.app.messages import as_dict
 from hpcpower.domain.errors import InputError
-from hpcpower.forecast.gpu.fitting import active_region, fewest_steps, fit
+from hpcpower.forecast.gpu.fitting import active_region, fewest_steps, fit, most_readings
 from hpcpower.forecast.gpu.forecaster import GpuForecaster
 from hpcpower.forecast.gpu.settings import NETWORKS, GpuSettings
 from hpcpower.formats.gpu_traces import Trace, read_traces
@@ -59,7 +59,7 @@ def forecast_file(
     """Learns from the whole file. Networks take minutes, so they are used only when named."""
     traces, notes = _read(source, settings)
     settings = dataclasses.replace(settings, members=tuple(set(settings.members) - set(NETWORKS)) or settings.members)
-    if settings.model == "auto" and max(len(trace.values) for trace in traces) < fewest_steps(settings):
+    if settings.model == "auto" and most_readings(trace.values for trace in traces) < fewest_steps(settings):
         forecaster = GpuForecaster.untrained(settings)
         notes.append(f"Bounds need a trace of {fewest_steps(settings)} samples, so this forecast has none.")
     else:

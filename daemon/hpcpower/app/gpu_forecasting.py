@@ -17,7 +17,7 @@ from hpcpower.budget.gpu_caps import GpuJob, Place, spare_first
 from hpcpower.domain.budget import Mode
 from hpcpower.domain.errors import InputError, NotFoundError, UnavailableError
 from hpcpower.domain.job import JobState, clean_text
-from hpcpower.forecast.gpu.fitting import fewest_steps, fit, warm_steps
+from hpcpower.forecast.gpu.fitting import fewest_steps, fit, most_readings, warm_steps
 from hpcpower.forecast.gpu.forecaster import Forecast, GpuForecaster
 from hpcpower.forecast.gpu.history import MISSING, GpuHistory, LiveTrace, as_floats
 from hpcpower.learning.archive import pack, unpack
@@ -89,7 +89,7 @@ class GpuForecasting:
             history.end_before(core.clock() - core.config.control.stale_s - self._settings.step_s)
             due = self._refits.due(core.clock(), history.steps_heard)
             pieces = history.pieces() if due else []
-        if any(len(piece) >= fewest_steps(self._settings) for piece in pieces):
+        if most_readings(map(as_floats, pieces)) >= fewest_steps(self._settings):
             self._refits.started(core.clock(), history.steps_heard)
             with core.attempt("GPU forecast"):
                 model = self._live.apart(functools.partial(_fitted, pieces))

@@ -1,7 +1,7 @@
 """Fits the members, calibrates them, and chooses one for each target."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,8 +34,13 @@ def warm_steps(settings: GpuSettings) -> int:
 
 
 def fewest_steps(settings: GpuSettings) -> int:
-    """The shortest lone trace that can be fitted."""
+    """One trace with this many readings can always be fitted."""
     return warm_steps(settings) + 2 * settings.horizon + 2 * FEWEST_WINDOWS
+
+
+def most_readings(traces: Iterable[Array]) -> int:
+    """Of any one trace, not counting its gaps."""
+    return max((int((~np.isnan(trace).all(axis=1)).sum()) for trace in traces), default=0)
 
 
 def active_region(values: Array, padding: int) -> slice:
@@ -82,21 +87,24 @@ def fit(
 
 
 def _split(series: Series, settings: GpuSettings) -> tuple[Array, Array]:
-    """Holds out whole traces where there are many, and otherwise the end of each."""
+    """Holds out whole traces where there are many with enough on each side, and otherwise the end of each."""
     origins = series.origins(warm_steps(settings), settings.horizon)
     origins = origins[~np.isnan(series.values[origins]).all(axis=1)]
     owners, rank = np.unique(series.owner[origins], return_inverse=True)
-    if len(owners) >= FEWEST_TRACES_TO_HOLD_OUT:
-        held = rank % round(1 / VALIDATION_SHARE) == 1
-        training, validation = origins[~held], origins[held]
-    else:
-        left = series.remaining(origins) - settings.horizon
-        held_steps = np.maximum(np.bincount(rank)[rank] * VALIDATION_SHARE, FEWEST_WINDOWS)
-        training, validation = origins[left >= held_steps + settings.horizon], origins[left < held_steps]
+    held = rank % round(1 / VALIDATION_SHARE) == 1
+    training, validation = origins[~held], origins[held]
+    if len(owners) < FEWEST_TRACES_TO_HOLD_OUT or min(len(training), len(validation)) < FEWEST_WINDOWS:
+        # Counted in origins, so that a gap takes nothing from either side.
+        counts = np.bincount(rank)
+        later = np.cumsum(counts)[rank] - 1 - np.arange(len(origins))
+        spare = counts - settings.horizon - FEWEST_WINDOWS
+        held_steps = np.maximum(np.minimum(counts * VALIDATION_SHARE, spare), FEWEST_WINDOWS)[rank]
+        training, validation = origins[later >= held_steps + settings.horizon], origins[later < held_steps]
     if min(len(training), len(validation)) < FEWEST_WINDOWS:
+        most = most_readings(np.split(series.values, series.starts[1:])) if len(series.lengths) else 0
         raise InputError(
             f"Too little to learn from: a trace needs {fewest_steps(settings)} samples, and the longest that can be "
-            f"trained on has {max(series.lengths, default=0)}. Record for longer, or lower the context and the horizon."
+            f"trained on has {most}. Record for longer, or lower the context and the horizon."
         )
     return thinned(training, settings.max_windows), thinned(validation, max(settings.max_windows // 3, 1))
 
