@@ -50,7 +50,8 @@ def test_two_run_at_once_and_leave_no_process(folder):
 
 def test_an_ordinary_user_can_run_it(folder):
     folder.chmod(0o777)
-    drop = "os.setgroups([]); os.setgid(65534); os.setuid(65534)" if os.geteuid() == 0 else ""
+    # Not nobody, whom Slurm 25.11 refuses as SlurmUser.
+    drop = "os.setgroups([]); os.setgid(1); os.setuid(1)" if os.geteuid() == 0 else ""
     assert all(address.startswith("127.") for address in probe(folder, drop))
 
 
