@@ -5,7 +5,6 @@ import pwd
 import signal
 import time
 
-import psutil
 import pytest
 
 from hpcpower.sandbox.history import synthetic_history, write_table
@@ -152,9 +151,7 @@ def test_without_the_daemon_the_fallback_holds_the_budget_and_is_refined_later(c
 
 
 def test_the_submit_process_is_started_again_if_it_dies(cluster):
-    [submit] = [
-        child for child in psutil.Process(cluster.daemon.pid).children() if "service.submit" in str(child.cmdline())
-    ]
+    submit = cluster.daemon.submit_process()
     before = cluster.daemon.submit_socket.stat().st_ino
     submit.kill()
     cluster.wait(lambda: cluster.daemon.submit_socket.stat().st_ino != before)

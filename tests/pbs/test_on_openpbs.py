@@ -5,7 +5,6 @@ import re
 import signal
 import time
 
-import psutil
 import pytest
 
 from hpcpower.sandbox import sources
@@ -92,9 +91,7 @@ def test_500_submissions_in_a_row_are_annotated_across_interpreter_restarts(clus
     )
     try:
         restarts = pbs.server_log().count("Restarting Python interpreter")
-        [answering] = [
-            each for each in psutil.Process(cluster.daemon.pid).children() if "submit" in str(each.cmdline())
-        ]
+        answering = cluster.daemon.submit_process()
         files = answering.num_fds()
         submit = "for n in $(seq 500); do qsub -f -h -l select=1:ncpus=8 -- /bin/true || exit; done"
         pbs.run("sh", "-c", submit, user=USER)

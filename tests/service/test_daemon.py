@@ -185,7 +185,7 @@ def test_a_real_collector_that_is_killed_goes_on_without_doubling(daemon, folder
 
 def test_core_gives_way_to_the_submit_process(daemon):
     own, core = psutil.Process(), psutil.Process(daemon.pid)
-    [submit] = [child for child in core.children() if "service.submit" in str(child.cmdline())]
+    submit = daemon.submit_process()
     assert (submit.nice(), submit.cpu_affinity()) == (own.nice(), own.cpu_affinity())
     assert core.nice() > own.nice()
     assert len(core.cpu_affinity()) == max(len(own.cpu_affinity()) - 1, 1)

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from hpcpower.domain.errors import UnavailableError
 from hpcpower.sandbox.slurm import PrivateSlurm
 
@@ -58,6 +60,11 @@ class PrivateDaemon:
     @property
     def pid(self) -> int:
         return self._processes["daemon"].pid
+
+    def submit_process(self) -> psutil.Process:
+        """Raises ValueError during a swap, when there are two."""
+        [found] = [child for child in psutil.Process(self.pid).children() if "service.submit" in str(child.cmdline())]
+        return found
 
     def start(self) -> None:
         logged = self.log_path.stat().st_size if self.log_path.exists() else 0
